@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.20...3.31)
+project(mpijax LANGUAGES CXX)
+
+option(MPIJAX_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+function(find_python_package name variable)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib JAXLIB_DIR)
+find_python_package(nanobind NANOBIND_DIR)
+find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
+
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
+target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Without contraction into FMAs, ranks on different instruction sets get the same bits.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra
+                       $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+
+install(TARGETS _native LIBRARY DESTINATION mpijax)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+
+namespace mpijax {
+
+// Owned bytes, not initialised.
+using Buffer = std::unique_ptr<std::byte[]>;
+
+inline Buffer allocate(std::size_t bytes) { return Buffer(new std::byte[bytes]); }
+
+// memcpy, but defined for the null pointers of empty arrays.
+inline void copy_bytes(void* to, const void* from, std::size_t bytes) {
+  if (bytes != 0) std::memcpy(to, from, bytes);
+}
+
+constexpr std::size_t round_up(std::size_t value, std::size_t step) {
+  return (value + step - 1) / step * step;
+}
+
+struct Span {
+  std::byte* data;
+  std::size_t bytes;
+};
+
+}  // namespace mpijax

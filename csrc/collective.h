@@ -1,0 +1,95 @@
+// The one interface between the FFI handlers and the transports.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "reduce/kernel.h"
+
+namespace mpijax {
+
+// A call as the user wrote it.
+struct Call {
+  std::string_view what;    // "allreduce(float32[3], op=sum)"
+  std::string_view site;    // "train.py:12"
+  std::uint64_t signature;  // a hash of `what`, which must be the same on all ranks
+};
+
+enum class Kind {
+  kBarrier,
+  kAllreduce,
+  kReduce,
+  kScan,
+  kBcast,
+  kReduceScatter,
+  kAllgather,
+  kGather,
+  kScatter,
+  kAlltoall,
+  kShift,
+};
+
+// These work on one buffer, which counts as a single row.
+constexpr bool in_place(Kind kind) { return kind <= Kind::kBcast; }
+
+// One array of a pytree, seen as rows of equal size.
+struct Leaf {
+  const std::byte* in;
+  std::byte* out;
+  std::size_t row_bytes;
+  const Kernel* kernel = nullptr;  // for reductions
+};
+
+struct Rows {
+  std::size_t first = 0;
+  std::size_t count = 0;
+};
+
+inline constexpr int kNobody = -1;
+
+struct Collective {
+  Kind kind;
+  const Call* call;
+  std::span<const Leaf> leaves = {};
+  std::size_t in_rows = 1;   // rows of `in` that this rank reads
+  std::size_t out_rows = 1;  // rows of `out` that this rank writes
+
+  int root = 0;  // reduce leaves anything in `out` on the other ranks
+
+  bool exclusive = false;  // scan: leaves anything in `out` on the first rank
+  bool reverse = false;
+
+  // From allgather on: by peer, the rows of `in` that go there and the rows of `out` that it fills.
+  std::span<const Rows> sent = {};
+  std::span<const Rows> received = {};
+  // All ranks agree on these two, so they can choose the algorithm.
+  std::size_t longest = 1;  // the most rows that any rank sends to any rank
+  bool ragged = false;      // if not, all blocks have `longest` rows and lie in rank order
+
+  int dest = kNobody;  // shift
+  int source = kNobody;
+
+  std::size_t row_bytes() const {
+    std::size_t total = 0;
+    for (const Leaf& leaf : leaves) total += leaf.row_bytes;
+    return total;
+  }
+
+  Collective with(std::span<const Leaf> other) const {
+    Collective copy = *this;
+    copy.leaves = other;
+    return copy;
+  }
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual void run(const Collective& collective) = 0;
+  virtual std::string name() const = 0;
+};
+
+}  // namespace mpijax

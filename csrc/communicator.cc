@@ -1,0 +1,55 @@
+#include "communicator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "error.h"
+#include "settings.h"
+
+namespace mpijax {
+namespace {
+
+TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
+  const bool one_node = nodes[0] >= 0 && std::ranges::count(nodes, nodes[0]) == group.size;
+  if (settings.shm && one_node && group.size > 1) {
+    std::vector<int> ranks(group.size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    if (TransportPtr shm = make_shm(group, std::move(ranks))) return shm;
+  }
+  return accumulating(packed(make_mpi(group)), group.size);
+}
+
+}  // namespace
+
+Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership membership)
+    : id(id),
+      group{comm, membership.rank, static_cast<int>(membership.nodes.size())},
+      membership(std::move(membership)) {}
+
+Transport& Communicator::route() {
+  if (!route_) route_ = choose_route(group, membership.nodes);
+  return *route_;
+}
+
+void Communicator::run(const Collective& collective) {
+  try {
+    route().run(collective);
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+    throw;
+  }
+}
+
+void Communicator::check_usable() const {
+  if (failure_.empty()) return;
+  throw Refusal(name_communicator(id),
+                " cannot be used, since an earlier call on it failed and may "
+                "have left the ranks out of step. That failure was: ",
+                failure_);
+}
+
+std::string name_communicator(std::int64_t id) {
+  return id == 0 ? "the world communicator" : text("communicator ", id);
+}
+
+}  // namespace mpijax

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "collective.h"
+#include "transport/transports.h"
+
+namespace mpijax {
+
+// What Python knows about a communicator without communicating.
+struct Membership {
+  int rank;
+  std::vector<int> nodes;  // by rank; -1 for a process outside this job's world
+  std::int64_t layout;     // a hash of this rank and of the members, which programs carry too
+};
+
+class Communicator {
+ public:
+  Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
+
+  const std::int64_t id;
+  const Group group;
+  const Membership membership;
+
+  // Storage for the lists of the call in progress.
+  struct {
+    std::vector<Leaf> leaves;
+    std::vector<Rows> sent, received;
+  } scratch;
+
+  // Collective on first use, which is why wrapping a communicator communicates nothing.
+  Transport& route();
+  void forget_route() { route_.reset(); }
+
+  void run(const Collective& collective);
+
+  void check_usable() const;
+
+ private:
+  TransportPtr route_;
+  std::string failure_;
+};
+
+std::string name_communicator(std::int64_t id);
+
+}  // namespace mpijax

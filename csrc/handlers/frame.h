@@ -1,0 +1,82 @@
+// One custom call, decoded. mpijax/_core/lowering.py writes what this reads.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "buffer.h"
+#include "communicator.h"
+#include "error.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace mpijax {
+
+namespace ffi = xla::ffi;
+
+struct Array {
+  explicit Array(ffi::AnyBuffer buffer)
+      : data(static_cast<std::byte*>(buffer.untyped_data())),
+        bytes(buffer.size_bytes()),
+        buffer(buffer) {}
+
+  std::size_t rows() const;
+  std::size_t row_bytes() const;
+  Span span() const { return {data, bytes}; }
+
+  std::byte* data;
+  std::size_t bytes;
+  ffi::AnyBuffer buffer;
+};
+
+// Python never lowers a call that fails this, but a handler trusts no size.
+inline void require(bool condition, const char* expectation) {
+  if (!condition) throw Refusal("malformed custom call: expected ", expectation);
+}
+
+class Frame {
+ public:
+  Frame(Communicator& comm, Call call, ffi::RemainingArgs args, ffi::RemainingRets results,
+        std::span<const std::int64_t> parameters, std::span<const std::int64_t> operators)
+      : comm(comm),
+        call(call),
+        parameters(parameters),
+        args_(args),
+        results_(results),
+        operators_(operators) {
+    require(args.size() > 0 && results.size() > 0, "a token");
+  }
+
+  Communicator& comm;
+  const Call call;
+  const std::span<const std::int64_t> parameters;
+
+  // The token comes last, and is not counted.
+  std::size_t num_args() const { return args_.size() - 1; }
+  std::size_t num_results() const { return results_.size() - 1; }
+
+  Array arg(std::size_t i) const {
+    require(i < num_args(), "more operands");
+    return Array(args_.get<ffi::AnyBuffer>(i).value());
+  }
+  Array result(std::size_t i) const {
+    require(i < num_results(), "more results");
+    return Array(*results_.get<ffi::AnyBuffer>(i).value());
+  }
+  std::int64_t parameter(std::size_t i) const {
+    require(i < parameters.size(), "more parameters");
+    return parameters[i];
+  }
+
+  // The kernel that reduces operand `i`, whose rows have `row_bytes`.
+  const Kernel* kernel(std::size_t i, const Array& array, std::size_t row_bytes) const;
+
+  void zero(Span span) const;
+
+ private:
+  ffi::RemainingArgs args_;
+  ffi::RemainingRets results_;
+  std::span<const std::int64_t> operators_;
+};
+
+}  // namespace mpijax

@@ -1,0 +1,74 @@
+#include "handlers/targets.h"
+
+#include "handlers/operations.h"
+#include "registry.h"
+
+namespace mpijax {
+namespace {
+
+using Operation = void (*)(const Frame&);
+using Integers = ffi::Span<const std::int64_t>;
+
+std::string eager_site;
+
+enum Header { kCommunicator, kLayout, kSignature, kParameters };
+
+// Exceptions end here: XLA takes errors as values.
+ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingRets results,
+                   Integers header, Integers operators, std::string_view what,
+                   std::string_view site) {
+  if (site.empty()) site = eager_site;
+  try {
+    require(header.size() >= kParameters, "a header");
+    const auto comm = registry::find(header[kCommunicator]);
+    if (comm->membership.layout != header[kLayout]) {
+      throw Refusal(
+          "this program was compiled for another rank or another set of ranks; trace it again");
+    }
+    comm->check_usable();
+    const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
+    operation(Frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
+                    {operators.begin(), operators.end()}));
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    const std::string_view name = what.substr(0, what.find('('));
+    return {ffi::ErrorCode::kFailedPrecondition,
+            text("mpijax ", name, " at ", site, ": ", error.what())};
+  }
+}
+
+template <Operation kOperation>
+XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
+  static auto* const handler =
+      ffi::Ffi::Bind()
+          .RemainingArgs()
+          .RemainingRets()
+          .Attr<Integers>("header")
+          .Attr<Integers>("operators")
+          .Attr<std::string_view>("what")
+          .Attr<std::string_view>("site")
+          .To([](ffi::RemainingArgs args, ffi::RemainingRets results, Integers header,
+                 Integers operators, std::string_view what, std::string_view site) {
+            return execute(kOperation, args, results, header, operators, what, site);
+          })
+          .release();
+  return handler->Call(frame);
+}
+
+}  // namespace
+
+std::map<std::string, void*> cpu_targets() {
+#define MPIJAX_TARGET(name)                                             \
+  {                                                                     \
+    "mpijax_" #name, reinterpret_cast<void*>(&on_cpu<operations::name>) \
+  }
+  return {MPIJAX_TARGET(barrier), MPIJAX_TARGET(allreduce), MPIJAX_TARGET(reduce),
+          MPIJAX_TARGET(bcast)};
+#undef MPIJAX_TARGET
+}
+
+void set_eager_site(std::string site) { eager_site = std::move(site); }
+
+std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
+
+}  // namespace mpijax

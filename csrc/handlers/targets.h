@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+
+namespace mpijax {
+
+// The XLA FFI handlers by target name.
+std::map<std::string, void*> cpu_targets();
+
+// An eager call's program holds no source line. It runs alone, and Python gives the line first.
+void set_eager_site(std::string site);
+
+// The (major, minor) version of the FFI headers in this build.
+std::pair<int, int> ffi_version();
+
+}  // namespace mpijax

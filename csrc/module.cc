@@ -1,0 +1,49 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "handlers/targets.h"
+#include "registry.h"
+#include "settings.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace mpijax;
+
+NB_MODULE(_native, m) {
+  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
+
+  nb::class_<Settings>(m, "Settings")
+      .def_rw("shm", &Settings::shm)
+      .def_rw("shm_dir", &Settings::shm_dir)
+      .def_rw("count_limit", &Settings::count_limit)
+      .def_rw("crowded", &Settings::crowded);
+  m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
+
+  m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
+  m.def("set_eager_site", &set_eager_site, "site"_a);
+  m.def("ffi_version", &ffi_version);
+  m.def("instruction_set", &instruction_set);
+  m.def("operator_names", [] {
+    return std::vector<std::string>(std::begin(kOperatorNames), std::end(kOperatorNames));
+  });
+  m.def("cpu_targets", [] {
+    std::map<std::string, nb::capsule> capsules;
+    for (const auto& [name, handler] : cpu_targets()) capsules.emplace(name, nb::capsule(handler));
+    return capsules;
+  });
+
+  m.def(
+      "add_communicator",
+      [](std::int64_t handle, int rank, std::vector<int> nodes, std::int64_t layout) {
+        return registry::add(mpi::handle(handle), {rank, std::move(nodes), layout});
+      },
+      "handle"_a, "rank"_a, "nodes"_a, "layout"_a);
+  m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
+  m.def(
+      "route", [](std::int64_t id) { return registry::find(id)->route().name(); }, "id"_a,
+      without_gil);
+}

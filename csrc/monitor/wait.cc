@@ -1,0 +1,23 @@
+#include "monitor/wait.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "mpi/api.h"
+
+namespace mpijax {
+
+void Wait::rest() {
+  using namespace std::chrono_literals;
+  const auto now = std::chrono::steady_clock::now();
+  if (since_ == decltype(since_){}) since_ = now;
+  const std::chrono::nanoseconds waited = now - since_;
+
+  // A peer may be held up by a message from this rank.
+  if (reason_ == kForMemory && waited > 20us) mpi::progress();
+  if (waited < (reason_ == kForMemory ? 2ms : 1s)) return std::this_thread::yield();
+  // Short enough to add only a few per cent to the wait.
+  std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 200us));
+}
+
+}  // namespace mpijax

@@ -1,0 +1,86 @@
+#include "mpi/api.h"
+
+#include <dlfcn.h>
+
+#include "error.h"
+
+namespace mpijax::mpi {
+
+int Status::source() const { return words[constants.status_source]; }
+int Status::tag() const { return words[constants.status_tag]; }
+
+void check(int code, const char* function) {
+  if (code == 0) return;
+  char message[1024] = {};
+  int length = 0;
+  Error_string.unchecked(code, message, &length);
+  throw Error(function, " failed: ", message);
+}
+
+Handle handle(std::int64_t value) {
+  const auto bits = static_cast<std::uint64_t>(value);
+  return {constants.wide_handles ? bits : bits & 0xffffffff};
+}
+
+void bind(const std::string& library, const std::map<std::string, std::int64_t>& values) {
+  void* const module = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  const auto find = [&](const char* name) {
+    // Global symbols come first, so that a preloaded profiler sees our calls.
+    void* address = dlsym(RTLD_DEFAULT, name);
+    if (!address && module) address = dlsym(module, name);
+    if (!address) throw Error("the MPI library lacks ", name, "; mpijax needs MPI 3.0 or newer");
+    return address;
+  };
+#define MPIJAX_FIND(function, ...) function.address = find(function.name);
+  MPIJAX_MPI_FUNCTIONS(MPIJAX_FIND)
+#undef MPIJAX_FIND
+
+  const auto integer = [&](const char* name) { return static_cast<int>(values.at(name)); };
+  const auto object = [&](const char* name) { return handle(values.at(name)); };
+  constants.wide_handles = values.at("handle_bytes") == 8;
+  constants.in_place = reinterpret_cast<void*>(values.at("IN_PLACE"));
+  constants.any_source = integer("ANY_SOURCE");
+  constants.any_tag = integer("ANY_TAG");
+  constants.proc_null = integer("PROC_NULL");
+  constants.undefined = integer("UNDEFINED");
+  constants.err_truncate = integer("ERR_TRUNCATE");
+  constants.tag_ub = integer("tag_ub");
+  constants.status_source = integer("status_source");
+  constants.status_tag = integer("status_tag");
+  constants.world = object("COMM_WORLD");
+  constants.byte = object("BYTE");
+  constants.int64 = object("INT64_T");
+  constants.float32 = object("FLOAT");
+  constants.float64 = object("DOUBLE");
+  constants.sum = object("SUM");
+  constants.prod = object("PROD");
+  constants.max = object("MAX");
+}
+
+void maximise(Handle comm, std::span<std::int64_t> values) {
+  Allreduce(constants.in_place, values.data(), static_cast<int>(values.size()), constants.int64,
+            constants.max, comm);
+}
+
+bool all_agree(Handle comm, bool vote) {
+  std::int64_t against[] = {!vote};
+  maximise(comm, against);
+  return against[0] == 0;
+}
+
+void progress() {
+  // A probe that finds a message returns at once, so ask for a tag that nobody is likely to use.
+  int found = 0;
+  Status status;
+  Iprobe(constants.any_source, constants.tag_ub, constants.world, &found, &status);
+}
+
+OwnedComm::OwnedComm(Handle parent, int color, int key) : member_(color != constants.undefined) {
+  Comm_split(parent, color, key, &comm_);
+}
+
+OwnedComm::~OwnedComm() {
+  if (member_) Comm_free.unchecked(&comm_);
+}
+
+}  // namespace mpijax::mpi

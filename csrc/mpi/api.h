@@ -1,0 +1,142 @@
+// MPI without mpi.h: functions are looked up, and constants handed over, when Python imports us.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <type_traits>
+
+namespace mpijax::mpi {
+
+// MPICH's handles are ints and Open MPI's are pointers. An int is written to the low half.
+struct Handle {
+  std::uint64_t bits = 0;
+  bool operator==(const Handle&) const = default;
+};
+static_assert(std::endian::native == std::endian::little);
+
+struct Status {
+  alignas(8) std::int32_t words[16] = {};
+  int source() const;
+  int tag() const;
+};
+
+struct Constants {
+  bool wide_handles;
+  void* in_place;
+  int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;
+  int status_source, status_tag;  // word offsets
+  Handle world, byte, int64, float32, float64, sum, prod, max;
+};
+inline Constants constants;
+
+void check(int code, const char* function);
+
+template <class... Args>
+struct Function {
+  const char* name;
+  void* address = nullptr;
+
+  int unchecked(Args... args) const {
+    return constants.wide_handles ? call<void*>(args...) : call<int>(args...);
+  }
+  void operator()(Args... args) const {
+    if (const int code = unchecked(args...)) check(code, name);
+  }
+
+ private:
+  template <class Native, class Arg>
+  static auto pass(Arg arg) {
+    if constexpr (!std::is_same_v<Arg, Handle>) {
+      return arg;
+    } else if constexpr (std::is_pointer_v<Native>) {
+      return reinterpret_cast<Native>(arg.bits);
+    } else {
+      return static_cast<Native>(arg.bits);
+    }
+  }
+
+  template <class Native>
+  int call(Args... args) const {
+    using Pointer = int (*)(decltype(pass<Native>(args))...);
+    return reinterpret_cast<Pointer>(address)(pass<Native>(args)...);
+  }
+};
+
+using In = const void*;
+using Out = void*;
+using Ints = const int*;
+using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype);
+
+// clang-format off
+#define MPIJAX_MPI_FUNCTIONS(F)                                                \
+  F(Abort, Handle, int)                                                        \
+  F(Allgather, In, int, Handle, Out, int, Handle, Handle)                      \
+  F(Allgatherv, In, int, Handle, Out, Ints, Ints, Handle, Handle)              \
+  F(Allreduce, In, Out, int, Handle, Handle, Handle)                           \
+  F(Alltoall, In, int, Handle, Out, int, Handle, Handle)                       \
+  F(Alltoallv, In, Ints, Ints, Handle, Out, Ints, Ints, Handle, Handle)        \
+  F(Alltoallw, In, Ints, Ints, In, Out, Ints, Ints, In, Handle)                \
+  F(Barrier, Handle)                                                           \
+  F(Bcast, Out, int, Handle, int, Handle)                                      \
+  F(Cancel, Handle*)                                                           \
+  F(Comm_free, Handle*)                                                        \
+  F(Comm_split, Handle, int, int, Handle*)                                     \
+  F(Error_class, int, int*)                                                    \
+  F(Error_string, int, char*, int*)                                            \
+  F(Exscan, In, Out, int, Handle, Handle, Handle)                              \
+  F(Gather, In, int, Handle, Out, int, Handle, int, Handle)                    \
+  F(Gatherv, In, int, Handle, Out, Ints, Ints, Handle, int, Handle)            \
+  F(Get_count, const Status*, Handle, int*)                                    \
+  F(Iallreduce, In, Out, int, Handle, Handle, Handle, Handle*)                 \
+  F(Iprobe, int, int, Handle, int*, Status*)                                   \
+  F(Irecv, Out, int, Handle, int, int, Handle, Handle*)                        \
+  F(Isend, In, int, Handle, int, int, Handle, Handle*)                         \
+  F(Op_create, UserFunction, int, Handle*)                                     \
+  F(Reduce, In, Out, int, Handle, Handle, int, Handle)                         \
+  F(Reduce_scatter_block, In, Out, int, Handle, Handle, Handle)                \
+  F(Scan, In, Out, int, Handle, Handle, Handle)                                \
+  F(Scatter, In, int, Handle, Out, int, Handle, int, Handle)                   \
+  F(Scatterv, In, Ints, Ints, Handle, Out, int, Handle, int, Handle)           \
+  F(Sendrecv, In, int, Handle, int, int, Out, int, Handle, int, int, Handle, Status*) \
+  F(Test, Handle*, int*, Status*)                                              \
+  F(Type_commit, Handle*)                                                      \
+  F(Type_contiguous, int, Handle, Handle*)                                     \
+  F(Type_create_hindexed, int, Ints, const std::ptrdiff_t*, Handle, Handle*)   \
+  F(Type_free, Handle*)
+// clang-format on
+
+#define MPIJAX_DECLARE(name, ...) inline Function<__VA_ARGS__> name{"MPI_" #name};
+MPIJAX_MPI_FUNCTIONS(MPIJAX_DECLARE)
+#undef MPIJAX_DECLARE
+
+// `library` is mpi4py's extension module, through which its MPI library can be found.
+void bind(const std::string& library, const std::map<std::string, std::int64_t>& values);
+
+Handle handle(std::int64_t value);
+
+// Replaces each value by its maximum over the ranks.
+void maximise(Handle comm, std::span<std::int64_t> values);
+bool all_agree(Handle comm, bool vote);
+
+// Lets outstanding messages move while this rank waits outside MPI.
+void progress();
+
+// A communicator that we made, and free.
+class OwnedComm {
+ public:
+  // Holds nothing for the color `constants.undefined`.
+  OwnedComm(Handle parent, int color, int key);
+  OwnedComm(const OwnedComm&) = delete;
+  ~OwnedComm();
+  Handle get() const { return comm_; }
+
+ private:
+  Handle comm_;
+  bool member_;
+};
+
+}  // namespace mpijax::mpi

@@ -1,0 +1,166 @@
+// Element types and operators, free of branches where that lets the compiler vectorise them.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <complex>
+#include <cstdint>
+#include <limits>
+#include <numbers>
+#include <type_traits>
+
+namespace mpijax {
+
+// How an element is stored, and the type in which it is accumulated.
+template <class T>
+struct Plain {
+  using Stored = T;
+  using Wide = T;
+  static Wide load(Stored value) { return value; }
+  static Stored store(Wide value) { return value; }
+};
+
+struct Bfloat16 {
+  using Stored = std::uint16_t;
+  using Wide = float;
+  static Wide load(Stored bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+  static Stored store(Wide value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return static_cast<Stored>(value != value ? 0x7fc0 : nearest_even);
+  }
+};
+
+// Subnormals are converted with normal floats only: XLA's threads flush the others to zero.
+struct Float16 {
+  using Stored = std::uint16_t;
+  using Wide = float;
+  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
+
+  static Wide load(Stored bits) {
+    const std::int32_t magnitude = bits & 0x7fff;
+    const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+    const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
+    const std::uint32_t sign = (bits & 0x8000u) << 16;
+    return std::bit_cast<float>(sign | (magnitude < 0x400 ? subnormal : normal));
+  }
+
+  static Stored store(Wide value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = bits & 0x7fffffff;
+    const float size = std::bit_cast<float>(magnitude);
+    // Adding one half leaves the value, rounded to units of 2^-24, in the low bits.
+    const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(size + 0.5f) - 0x3f000000;
+    const std::uint32_t normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    std::uint32_t half = size < 0x1p-14f ? subnormal : normal;
+    half = size >= 0x1p16f ? 0x7c00 : half;
+    half = size != size ? 0x7e00 : half;
+    return static_cast<Stored>(half | ((bits >> 16) & 0x8000));
+  }
+};
+
+template <class T>
+struct Complex {
+  T re, im;
+};
+
+// Integers come here unsigned, so that they wrap.
+struct Sum {
+  template <class T>
+  static T apply(T a, T b) {
+    return static_cast<T>(a + b);
+  }
+};
+
+struct Prod {
+  template <class T>
+  static T apply(T a, T b) {
+    return static_cast<T>(std::common_type_t<T, unsigned>{a} * b);
+  }
+  template <class T>
+  static Complex<T> apply(Complex<T> a, Complex<T> b) {
+    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+  }
+};
+
+struct And {
+  template <class T>
+  static T apply(T a, T b) {
+    return a & b;
+  }
+};
+
+struct Or {
+  template <class T>
+  static T apply(T a, T b) {
+    return a | b;
+  }
+};
+
+struct Xor {
+  template <class T>
+  static T apply(T a, T b) {
+    return a ^ b;
+  }
+};
+
+template <bool kLargest>
+struct Extreme {
+  template <class T>
+  static bool beats(T a, T b) {
+    return kLargest ? a > b : a < b;
+  }
+
+  // An integer that orders like the float, with -0.0 below 0.0.
+  template <class T>
+  static auto key(T value) {
+    using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    const auto bits = std::bit_cast<Bits>(value);
+    return bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
+  }
+
+  template <class T>
+  static T apply(T a, T b) {
+    if constexpr (std::is_floating_point_v<T>) {
+      const T winner = beats(key(a), key(b)) ? a : b;
+      return std::isunordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : winner;
+    } else {
+      return beats(a, b) ? a : b;
+    }
+  }
+
+  template <class T>
+  static Complex<T> apply(Complex<T> a, Complex<T> b) {
+    const bool by_sign =
+        (key(a.re) == key(b.re)) ? beats(key(a.im), key(b.im)) : beats(key(a.re), key(b.re));
+    const bool by_value = beats(a.re, b.re) | ((a.re == b.re) & beats(a.im, b.im));
+    const bool wins = by_value | ((a.re == b.re) & (a.im == b.im) & by_sign);
+    const bool first = std::isunordered(a.re, a.im) | (!std::isunordered(b.re, b.im) & wins);
+    return {first ? a.re : b.re, first ? a.im : b.im};
+  }
+};
+
+struct LogAddExp {
+  template <class T>
+  static T apply(T a, T b) {
+    const T gap = a - b;
+    if (gap != gap) return a + b;  // a NaN, or infinities of one sign
+    return (gap > 0 ? a : b) + std::log1p(std::exp(-std::abs(gap)));
+  }
+
+  template <class T>
+  static Complex<T> apply(Complex<T> a, Complex<T> b) {
+    if (b.re > a.re) std::swap(a, b);
+    std::complex<double> sum(a.re, a.im);
+    if (b.re != -std::numeric_limits<T>::infinity()) {
+      const auto z = std::exp(std::complex<double>(b.re, b.im) - sum);
+      const double log_norm = std::norm(z) < 0.25 ? std::log1p(2 * z.real() + std::norm(z))
+                                                  : std::log(std::norm(1.0 + z));
+      sum += std::complex<double>(log_norm / 2, std::arg(1.0 + z));
+    }
+    return {static_cast<T>(sum.real()),
+            static_cast<T>(std::remainder(sum.imag(), 2 * std::numbers::pi))};
+  }
+};
+
+}  // namespace mpijax

@@ -1,0 +1,104 @@
+// Records that summarise samples, and how two of them merge. Python builds them along the last
+// axis of an array (mpijax/_core/summaries.py). They are merged in double precision.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <complex>
+#include <cstdint>
+
+namespace mpijax {
+
+template <class T, class WideT, std::size_t kFields>
+struct Record {
+  using Stored = std::array<T, kFields>;
+  using Wide = std::array<WideT, kFields>;
+
+  template <class To, class From>
+  static To convert(const From& from) {
+    To to;
+    for (std::size_t i = 0; i < kFields; ++i) to[i] = static_cast<typename To::value_type>(from[i]);
+    return to;
+  }
+  static Wide load(const Stored& record) { return convert<Wide>(record); }
+  static Stored store(const Wide& record) { return convert<Stored>(record); }
+};
+
+// 64-bit counts travel as two words, low then high, since a program may have no 64-bit types.
+inline void add_count(std::uint32_t* count, const std::uint32_t* more) {
+  count[0] += more[0];
+  count[1] += more[1] + (count[0] < more[0]);
+}
+
+struct MergeCounts {
+  template <class R>
+  static R apply(R a, const R& b) {
+    add_count(&a[0], &b[0]);
+    return a;
+  }
+};
+
+// (count, index of the first largest key, key of four words), over samples joined in rank order.
+struct MergeFirstMax {
+  template <class R>
+  static R apply(R a, R b) {
+    const bool a_empty = (a[0] | a[1]) == 0;
+    const bool b_empty = (b[0] | b[1]) == 0;
+    const bool b_larger =
+        std::lexicographical_compare(a.begin() + 4, a.end(), b.begin() + 4, b.end());
+    add_count(&b[2], &a[0]);
+    add_count(&a[0], &b[0]);
+    if (!b_empty && (a_empty || b_larger)) std::copy(b.begin() + 2, b.end(), a.begin() + 2);
+    return a;
+  }
+};
+
+// exp(from - to), which is 1 for equal infinities too.
+inline double rescale(double from, double to) { return from == to ? 1.0 : std::exp(from - to); }
+
+// (shift, top, rest) stands for exp(shift) * (top + rest). `top` holds the terms at the shift
+// itself, apart from the others so that log1p can keep the digits of a tiny `rest`.
+struct MergeLogSums {
+  template <class R>
+  static R apply(R a, R b) {
+    if (std::real(b[0]) > std::real(a[0]) || b[0] != b[0]) std::swap(a, b);
+    if (a[0] == b[0]) return {a[0], a[1] + b[1], a[2] + b[2]};
+    return {a[0], a[1], a[2] + (b[1] + b[2]) * rescale(std::real(b[0]), std::real(a[0]))};
+  }
+};
+
+// (weight shift, value shift, weight, mean of x, mean of y, mean of centred x * conj(centred y)).
+// The weight is in units of exp(weight shift), and x and y are in units of exp(value shift).
+struct MergeMoments {
+  static double conjugate(double value) { return value; }
+  static std::complex<double> conjugate(std::complex<double> value) { return std::conj(value); }
+
+  template <class R>
+  static R in_units(const R& r, double weight_shift, double value_shift) {
+    const double weight = rescale(std::real(r[0]), weight_shift);
+    const double value = rescale(std::real(r[1]), value_shift);
+    return {weight_shift, value_shift,  r[2] * weight,
+            r[3] * value, r[4] * value, r[5] * value * value};
+  }
+
+  template <class R>
+  static R apply(R a, R b) {
+    if (b[2] == 0.0) return a;
+    if (a[2] == 0.0) return b;
+    const double weight_shift = std::max(std::real(a[0]), std::real(b[0]));
+    const double value_shift = std::max(std::real(a[1]), std::real(b[1]));
+    a = in_units(a, weight_shift, value_shift);
+    b = in_units(b, weight_shift, value_shift);
+    if (std::real(b[2]) > std::real(a[2])) std::swap(a, b);  // step from the heavier mean
+    const double weight = std::real(a[2]) + std::real(b[2]);
+    const double share = std::real(b[2]) / weight;
+    const auto step = [share](auto from, auto to) {
+      return std::isfinite(std::abs(from)) ? from + share * (to - from) : from + to;
+    };
+    const auto between = share * (1 - share) * (b[3] - a[3]) * conjugate(b[4] - a[4]);
+    return {a[0], a[1], weight, step(a[3], b[3]), step(a[4], b[4]), step(a[5], b[5]) + between};
+  }
+};
+
+}  // namespace mpijax

@@ -1,0 +1,45 @@
+#include "registry.h"
+
+#include <map>
+#include <mutex>
+
+#include "error.h"
+
+namespace mpijax::registry {
+namespace {
+
+std::mutex mutex;
+std::int64_t next_id = 0;
+// Never destroyed: by the time static objects are, MPI is gone.
+auto& communicators = *new std::map<std::int64_t, std::shared_ptr<Communicator>>;
+
+}  // namespace
+
+std::int64_t add(mpi::Handle comm, Membership membership) {
+  const std::lock_guard lock(mutex);
+  communicators[next_id] = std::make_shared<Communicator>(next_id, comm, std::move(membership));
+  return next_id++;
+}
+
+void remove(std::int64_t id) {
+  const auto removed = find(id);  // so that it is destroyed, which calls MPI, outside the lock
+  const std::lock_guard lock(mutex);
+  communicators.erase(id);
+}
+
+std::shared_ptr<Communicator> find(std::int64_t id) {
+  const std::lock_guard lock(mutex);
+  const auto found = communicators.find(id);
+  if (found != communicators.end()) return found->second;
+  throw Refusal(name_communicator(id), id < next_id ? " has been freed" : " does not exist",
+                "; trace the function again with a live communicator");
+}
+
+std::vector<std::shared_ptr<Communicator>> all() {
+  const std::lock_guard lock(mutex);
+  std::vector<std::shared_ptr<Communicator>> live;
+  for (const auto& [id, comm] : communicators) live.push_back(comm);
+  return live;
+}
+
+}  // namespace mpijax::registry

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "transport/transports.h"
+
+namespace mpijax::shm {
+
+// Zeroed memory that the ranks of one node share: one part for each. It has no name in the file
+// system, so it goes when the last of them does, however that happens.
+class Segment {
+ public:
+  // Collective. Null on all ranks if one of them cannot reserve its part.
+  static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes);
+
+  Segment() = default;
+  Segment(const Segment&) = delete;
+  ~Segment();
+
+  std::byte* data() const { return data_; }
+
+ private:
+  static std::unique_ptr<Segment> try_share(Group group, std::size_t part_bytes, bool by_name);
+
+  int file_ = -1;
+  std::byte* data_ = nullptr;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace mpijax::shm

@@ -1,0 +1,190 @@
+#include <deque>
+#include <optional>
+
+#include "mpi/message.h"
+#include "mpi/reduction.h"
+#include "transport/transports.h"
+
+namespace mpijax {
+namespace {
+
+using mpi::constants;
+
+Span block(const std::byte* base, Rows rows, std::size_t row_bytes) {
+  return {const_cast<std::byte*>(base) + rows.first * row_bytes, rows.count * row_bytes};
+}
+
+// The counts and displacements of a "v" call, in bytes.
+struct Layout {
+  Layout(std::span<const Rows> blocks, std::size_t row_bytes) {
+    for (const Rows& rows : blocks) {
+      counts.push_back(static_cast<int>(rows.count * row_bytes));
+      offsets.push_back(static_cast<int>(rows.first * row_bytes));
+    }
+  }
+  std::vector<int> counts, offsets;
+};
+
+// The counts and datatypes of MPI_Alltoallw, which alone takes displacements of any size.
+struct WideLayout {
+  WideLayout(const std::byte* base, std::span<const Rows> blocks, std::size_t row_bytes) {
+    for (const Rows& rows : blocks) {
+      const mpi::Message& message = messages.emplace_back(base, block(base, rows, row_bytes));
+      counts.push_back(message.count);
+      wide_types.push_back(message.type.bits);
+      narrow_types.push_back(static_cast<std::uint32_t>(message.type.bits));
+    }
+  }
+  const void* types() const {
+    return constants.wide_handles ? static_cast<const void*>(wide_types.data())
+                                  : narrow_types.data();
+  }
+  std::deque<mpi::Message> messages;
+  std::vector<int> counts;
+  std::vector<std::uint64_t> wide_types;
+  std::vector<std::uint32_t> narrow_types;
+};
+
+class MpiTransport : public Transport {
+ public:
+  explicit MpiTransport(Group group) : comm_(group.comm), rank_(group.rank), size_(group.size) {}
+
+  std::string name() const override { return "mpi"; }
+
+  void run(const Collective& c) override {
+    if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);
+    for (const Leaf& leaf : c.leaves) {
+      if (leaf.row_bytes == 0 || c.longest == 0) continue;
+      if (c.kind == Kind::kReduceScatter) {
+        reduce_scatter(leaf);
+      } else if (leaf.kernel) {
+        reduce(c, leaf);
+      } else if (c.kind == Kind::kBcast) {
+        bcast(leaf, c.root);
+      } else if (c.kind == Kind::kShift) {
+        shift(c, leaf);
+      } else if (!fits(c.longest * leaf.row_bytes)) {
+        move_large(c, leaf);
+      } else if (c.ragged) {
+        move_ragged(c, leaf);
+      } else {
+        move_even(c, leaf);
+      }
+    }
+  }
+
+ private:
+  // Whether a block of this size from every rank can be addressed by an int.
+  bool fits(std::size_t bytes) const { return bytes <= settings.count_limit / size_; }
+
+  void reduce(const Collective& c, const Leaf& leaf) {
+    const mpi::Reduction r = mpi::reduction(*leaf.kernel);
+    mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
+      std::byte* const data = leaf.out + offset;
+      if (c.kind == Kind::kAllreduce) {
+        mpi::Allreduce(constants.in_place, data, count, r.type, r.op, comm_);
+      } else if (c.kind == Kind::kScan) {
+        (c.exclusive ? mpi::Exscan : mpi::Scan)(constants.in_place, data, count, r.type, r.op,
+                                                c.reverse ? reversed() : comm_);
+      } else if (rank_ == c.root) {
+        mpi::Reduce(constants.in_place, data, count, r.type, r.op, c.root, comm_);
+      } else {
+        mpi::Reduce(data, nullptr, count, r.type, r.op, c.root, comm_);
+      }
+    });
+  }
+
+  void reduce_scatter(const Leaf& leaf) {
+    const mpi::Reduction r = mpi::reduction(*leaf.kernel);
+    if (fits(leaf.row_bytes)) {
+      const auto count = static_cast<int>(leaf.row_bytes / leaf.kernel->width);
+      return mpi::Reduce_scatter_block(leaf.in, leaf.out, count, r.type, r.op, comm_);
+    }
+    for (int root = 0; root < size_; ++root) {
+      mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
+        mpi::Reduce(leaf.in + root * leaf.row_bytes + offset, leaf.out + offset, count, r.type,
+                    r.op, root, comm_);
+      });
+    }
+  }
+
+  void bcast(const Leaf& leaf, int root) {
+    for (std::size_t done = 0; done < leaf.row_bytes; done += settings.count_limit) {
+      const auto count = static_cast<int>(std::min(settings.count_limit, leaf.row_bytes - done));
+      mpi::Bcast(leaf.out + done, count, constants.byte, root, comm_);
+    }
+  }
+
+  // On the private communicator, where no wildcard receive can take the message.
+  void shift(const Collective& c, const Leaf& leaf) {
+    const auto peer = [&](int rank) {
+      return rank == kNobody ? constants.proc_null : size_ - 1 - rank;
+    };
+    const std::size_t bytes = c.longest * leaf.row_bytes;
+    for (std::size_t done = 0; done < bytes; done += settings.count_limit) {
+      const auto count = static_cast<int>(std::min(settings.count_limit, bytes - done));
+      mpi::Status status;
+      mpi::Sendrecv(leaf.in + done, count, constants.byte, peer(c.dest), 0, leaf.out + done, count,
+                    constants.byte, peer(c.source), 0, reversed(), &status);
+    }
+  }
+
+  void move_even(const Collective& c, const Leaf& leaf) {
+    const auto count = static_cast<int>(c.longest * leaf.row_bytes);
+    const mpi::Handle byte = constants.byte;
+    if (c.kind == Kind::kAllgather || c.kind == Kind::kAlltoall) {
+      (c.kind == Kind::kAllgather ? mpi::Allgather : mpi::Alltoall)(leaf.in, count, byte, leaf.out,
+                                                                    count, byte, comm_);
+    } else {
+      (c.kind == Kind::kGather ? mpi::Gather : mpi::Scatter)(leaf.in, count, byte, leaf.out, count,
+                                                             byte, c.root, comm_);
+    }
+  }
+
+  void move_ragged(const Collective& c, const Leaf& leaf) {
+    const Layout sent(c.sent, leaf.row_bytes), received(c.received, leaf.row_bytes);
+    const mpi::Handle byte = constants.byte;
+    // Empty arrays may share an address, which MPICH takes for aliased buffers.
+    std::byte unused[2];
+    const std::byte* const in = c.in_rows ? leaf.in : &unused[0];
+    std::byte* const out = c.out_rows ? leaf.out : &unused[1];
+    if (c.kind == Kind::kAllgather) {
+      mpi::Allgatherv(in, sent.counts[rank_], byte, out, received.counts.data(),
+                      received.offsets.data(), byte, comm_);
+    } else if (c.kind == Kind::kGather) {
+      mpi::Gatherv(in, sent.counts[c.root], byte, out, received.counts.data(),
+                   received.offsets.data(), byte, c.root, comm_);
+    } else if (c.kind == Kind::kScatter) {
+      mpi::Scatterv(in, sent.counts.data(), sent.offsets.data(), byte, out, received.counts[c.root],
+                    byte, c.root, comm_);
+    } else {
+      mpi::Alltoallv(in, sent.counts.data(), sent.offsets.data(), byte, out, received.counts.data(),
+                     received.offsets.data(), byte, comm_);
+    }
+  }
+
+  void move_large(const Collective& c, const Leaf& leaf) {
+    std::byte unused[2];
+    const std::byte* const in = c.in_rows ? leaf.in : &unused[0];
+    std::byte* const out = c.out_rows ? leaf.out : &unused[1];
+    const WideLayout sent(in, c.sent, leaf.row_bytes), received(out, c.received, leaf.row_bytes);
+    const std::vector<int> zeros(size_);
+    mpi::Alltoallw(in, sent.counts.data(), zeros.data(), sent.types(), out, received.counts.data(),
+                   zeros.data(), received.types(), comm_);
+  }
+
+  mpi::Handle reversed() {
+    if (!reversed_) reversed_.emplace(comm_, 0, size_ - rank_);
+    return reversed_->get();
+  }
+
+  mpi::Handle comm_;
+  int rank_, size_;
+  std::optional<mpi::OwnedComm> reversed_;
+};
+
+}  // namespace
+
+TransportPtr make_mpi(Group group) { return std::make_unique<MpiTransport>(group); }
+
+}  // namespace mpijax

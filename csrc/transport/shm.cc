@@ -1,0 +1,33 @@
+#include "shm/collectives.h"
+#include "shm/segment.h"
+#include "transport/transports.h"
+
+namespace mpijax {
+namespace {
+
+// Beyond this, a slot no longer holds the widest record for each other rank.
+constexpr int kMostRanks = 1024;
+
+class ShmTransport : public Transport {
+ public:
+  ShmTransport(std::unique_ptr<shm::Segment> segment, int rank, std::vector<int> labels)
+      : segment_(std::move(segment)), collectives_({segment_->data(), rank, std::move(labels)}) {}
+
+  void run(const Collective& c) override { collectives_.run(c); }
+  std::string name() const override { return "shm"; }
+
+ private:
+  std::unique_ptr<shm::Segment> segment_;
+  shm::Collectives collectives_;
+};
+
+}  // namespace
+
+TransportPtr make_shm(Group group, std::vector<int> labels) {
+  if (group.size > kMostRanks) return nullptr;
+  auto segment = shm::Segment::share(group, shm::Steps::kBytesPerRank);
+  if (!segment) return nullptr;
+  return std::make_unique<ShmTransport>(std::move(segment), group.rank, std::move(labels));
+}
+
+}  // namespace mpijax

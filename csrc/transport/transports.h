@@ -1,0 +1,42 @@
+// The host transports, and the wrappers that add one property each to another transport.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "collective.h"
+#include "mpi/api.h"
+
+namespace mpijax {
+
+using TransportPtr = std::unique_ptr<Transport>;
+
+struct Group {
+  mpi::Handle comm;
+  int rank;
+  int size;
+};
+
+// One MPI call per leaf. It cannot take kernels that have a `partial`.
+TransportPtr make_mpi(Group group);
+
+// Collective. Null on all ranks if one of them cannot get the memory. Messages call rank i of the
+// group `labels[i]`.
+TransportPtr make_shm(Group group, std::vector<int> labels);
+
+// Joins small leaves, so that a pytree costs few messages.
+TransportPtr packed(TransportPtr inner);
+
+// Replaces kernels by their `partial`, for transports that reduce in several folds.
+TransportPtr accumulating(TransportPtr inner, int size);
+
+class Wrapper : public Transport {
+ public:
+  explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
+  std::string name() const override { return inner_->name(); }
+
+ protected:
+  TransportPtr inner_;
+};
+
+}  // namespace mpijax
