@@ -1,0 +1,87 @@
+"""Everything that mpijax needs from JAX's private modules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import core, dispatch, effects
+from jax._src.interpreters import batching, mlir
+from jax._src.lax.control_flow import loops
+
+
+class Communication(effects.Effect):
+    """The ordered effect that keeps calls in program order, and keeps unused ones alive."""
+
+    def __repr__(self) -> str:
+        return "MPI"
+
+
+EFFECT = Communication()
+
+for _allowed in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    # Or a differentiated scan drops a call whose result one rank ignores.
+    effects.partial_eval_kept_effects,
+):
+    _allowed.add_type(Communication)
+
+is_eager: Callable[[], bool] = core.trace_state_clean
+eval_jaxpr = core.eval_jaxpr
+TOKEN = core.abstract_token
+
+
+def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """``rule(axis_data, operands, axes, **params)`` is called for unbatched operands too."""
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def lower_with_new_token(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    inner = ctx.replace(tokens_in=mlir.TokenSet.create([EFFECT]), tokens_out=None)
+    return mlir.lower_fun(function)(inner, *operands)
+
+
+def pass_token(ctx: Any, token: Any) -> None:
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+
+
+def observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) -> None:
+    """Calls ``before()`` and ``after(token)`` around each ``jax.jit`` call that communicates."""
+    tokens = dispatch.RuntimeTokenSet
+    get_input, set_result = tokens.get_token_input, tokens.set_token_result
+
+    def get_token_input(self: Any, effect: Any, devices: Any) -> Any:
+        if effect is EFFECT:
+            before()
+        return get_input(self, effect, devices)
+
+    def set_token_result(self: Any, effect: Any, token: Any) -> None:
+        if effect is EFFECT:
+            after(token)
+        set_result(self, effect, token)
+
+    tokens.get_token_input = get_token_input  # type: ignore[method-assign, assignment]
+    tokens.set_token_result = set_token_result  # type: ignore[method-assign, assignment]
+
+
+def forget_tokens() -> None:
+    """Drops this thread's tokens. That of a failed call would fail every later call."""
+    dispatch.runtime_tokens.current_tokens.pop(EFFECT, None)
+    dispatch.runtime_tokens.output_runtime_tokens.clear()
+
+
+def _keep_calls_inside_scans() -> None:
+    """Differentiating a scan hoists what has loop-invariant operands, such as a receive."""
+    hoist = loops._scan_known_hoisting
+
+    def hoist_unless_communicating(jaxpr: Any, consts: Any, residuals: int, *more: Any) -> Any:
+        if EFFECT in jaxpr.effects:
+            return jaxpr, consts, [False] * residuals, []
+        return hoist(jaxpr, consts, residuals, *more)
+
+    loops._scan_known_hoisting = hoist_unless_communicating
+
+
+_keep_calls_inside_scans()

@@ -1,0 +1,56 @@
+"""The named operators of reductions: which dtypes they take, and their identities."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .leaves import is_key
+from .mpi import MPI
+
+# Logical operators run as bitwise ones on booleans.
+LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
+BITWISE = ("band", "bor", "bxor")
+NAMES = ("sum", "mean", "prod", "max", "min", "logaddexp", *LOGICAL, *BITWISE)
+
+_FROM_MPI = [(getattr(MPI, name.upper()), name) for name in NAMES if hasattr(MPI, name.upper())]
+
+
+def name_of(op: Any) -> str:
+    if isinstance(op, str) and op in NAMES:
+        return op
+    for constant, name in _FROM_MPI:
+        if isinstance(op, MPI.Op) and op == constant:
+            return name
+    raise ValueError(
+        f"mpijax: op={op!r} is not an operator. Pass one of {', '.join(map(repr, NAMES))}, the "
+        "matching mpi4py constant, or an associative JAX function of two arrays."
+    )
+
+
+def check_dtype(op: str, leaf: Array) -> None:
+    if is_key(leaf):
+        advice = "keys can be moved, but not reduced"
+    elif not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        advice = "convert it to a floating-point dtype" if op in ("mean", "logaddexp") else ""
+    elif op in LOGICAL or op in BITWISE:
+        advice = "it needs booleans or integers"
+    else:
+        advice = "convert it to 16 bits or more" if leaf.dtype.itemsize < 2 else ""
+    if advice:
+        raise TypeError(f"mpijax: op={op!r} cannot reduce x of dtype {leaf.dtype}; {advice}")
+
+
+def identity(op: str, dtype: Any) -> np.ndarray:
+    """The value that ``op`` ignores."""
+    if op in ("max", "min", "logaddexp"):
+        lowest = op != "min"
+        if jnp.issubdtype(dtype, jnp.integer):
+            return np.array(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max, dtype)
+        if dtype == jnp.bool_:
+            return np.array(not lowest)
+        end = -np.inf if lowest else np.inf
+        in_both_parts = jnp.issubdtype(dtype, jnp.complexfloating) and op != "logaddexp"
+        return np.array(complex(end, end) if in_both_parts else end, dtype)
+    return np.array({"prod": 1, "land": 1, "band": -1}.get(op, 0)).astype(dtype)

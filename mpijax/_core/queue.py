@@ -1,0 +1,43 @@
+"""Tracks the calls that JAX has dispatched and may not have run yet.
+
+A device runs one thread's programs in order, so it is enough to remember the last one.
+"""
+
+from typing import Any
+
+import jax
+
+from . import jax_internals
+
+_last: Any = None  # a token or an array that is ready when the last program is
+
+
+def dispatched(marker: Any) -> None:
+    global _last
+    _last = marker
+
+
+def finish() -> None:
+    """Waits for the queued calls, and raises the error of the last one if it failed."""
+    global _last
+    marker = _last
+    if marker is None:
+        return
+    try:
+        marker.block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        jax_internals.forget_tokens()
+        _last = None
+        raise
+    _last = None
+
+
+def drain() -> None:
+    """Waits for the queued calls. One that failed reports that through its results."""
+    try:  # noqa: SIM105 (on the path of every call)
+        finish()
+    except jax.errors.JaxRuntimeError:
+        pass
+
+
+jax_internals.observe_jit_calls(before=drain, after=dispatched)

@@ -1,0 +1,112 @@
+"""The arguments that all reductions over spread data share: pytree, axis, mask and dtype."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..comm import CommLike
+from . import checks, summaries
+from .leaves import PyTree, as_arrays, is_key
+from .summaries import Axes
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+
+def float_dtype(dtype: Any) -> Any:
+    """The dtype of ``jnp.mean``'s result."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.dtype(dtype)
+    return jnp.dtype(jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32)
+
+
+def widened(x: Array) -> Array:
+    """``x`` as floats of at least 32 bits."""
+    dtype = float_dtype(x.dtype)
+    return x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
+
+
+def per_leaf(extra: PyTree, x: PyTree, argument: str) -> list[Array | None]:
+    """An argument such as ``where`` for each leaf of ``x``: one for all, or a matching tree."""
+    structure: Any = jax.tree.structure(x)
+    if extra is None:
+        return [None] * structure.num_leaves
+    extra = as_arrays(extra, argument)
+    if isinstance(extra, Array):
+        return [extra] * structure.num_leaves
+    if jax.tree.structure(extra) != structure:
+        raise ValueError(f"mpijax: {argument} must be one array, or a pytree like the samples")
+    return jax.tree.leaves(extra)
+
+
+def broadcast_to(extra: Array, shape: tuple[int, ...], argument: str) -> Array:
+    try:
+        return jnp.broadcast_to(extra, shape)
+    except ValueError:
+        raise ValueError(
+            f"mpijax: {argument} has shape {extra.shape}, which does not broadcast to the "
+            f"samples' shape {shape}"
+        ) from None
+
+
+def as_mask(where: Array | None, shape: tuple[int, ...]) -> Array | None:
+    if where is not None and where.dtype != jnp.bool_:
+        raise TypeError(f"mpijax: where must be boolean, not {where.dtype}")
+    return None if where is None else broadcast_to(where, shape, "where")
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """One leaf of this rank's data."""
+
+    x: Array
+    axes: Axes
+    where: Array | None
+    keepdims: bool = False
+
+    def masked(self, x: Array, fill: Any) -> Array:
+        # `x` comes first: for empty input jnp.where returns its first branch.
+        return x if self.where is None else jnp.where(self.where, x, fill)
+
+    def count(self) -> summaries.Count:
+        return summaries.Count.of(self.x.shape, self.axes, self.where)
+
+    def shaped(self, result: Array) -> Array:
+        return jnp.expand_dims(result, self.axes) if self.keepdims else result
+
+
+def _axes(axis: Axis, ndim: int) -> Axes:
+    if axis is None:
+        return tuple(range(ndim))
+    given = axis if isinstance(axis, Sequence) else (axis,)
+    axes = sorted(checks.axis_in(one, "axis", ndim) for one in given)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"mpijax: axis={axis} names an axis twice")
+    return tuple(axes)
+
+
+def samples_of(x: PyTree, axis: Axis, where: PyTree = None, keepdims: bool = False) -> PyTree:
+    """The tree with ``Samples`` at each leaf."""
+    leaves, structure = jax.tree.flatten(as_arrays(x))
+    if any(map(is_key, leaves)):
+        raise TypeError("mpijax: x holds random keys, which can be moved but not reduced")
+    samples = [
+        Samples(leaf, _axes(axis, leaf.ndim), as_mask(mask, leaf.shape), keepdims)
+        for leaf, mask in zip(leaves, per_leaf(where, x, "where"), strict=True)
+    ]
+    return jax.tree.unflatten(structure, samples)
+
+
+def summarise(
+    name: str,
+    comm: CommLike,
+    samples: PyTree,
+    summary: Callable[[Samples], PyTree],
+    finish: Callable[[Samples, Any], Array],
+) -> PyTree:
+    """Summarises each leaf, merges all summaries in one collective, and finishes each leaf."""
+    merged = summaries.merge(name, comm, jax.tree.map(summary, samples))
+    return jax.tree.map(lambda s, result: s.shaped(finish(s, result)), samples, merged)

@@ -1,0 +1,17 @@
+"""Finds the line of the user's program that made a call."""
+
+import os
+import sys
+from types import FrameType
+
+_LIBRARIES = {"mpijax", "jax", "contextlib"}
+
+
+def caller() -> str:
+    """The innermost "file.py:line" outside mpijax and JAX."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    if frame is None:
+        return "an unknown line"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

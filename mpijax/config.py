@@ -1,0 +1,77 @@
+"""Settings. Each is an attribute of ``mpijax.config`` and an ``MPIJAX_*`` environment variable."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "on", "yes"), True),
+    **dict.fromkeys(("0", "false", "off", "no"), False),
+}
+
+
+def _switch(value: Any) -> bool:
+    return _SWITCHES[str(value).lower()]
+
+
+def _count(value: Any) -> int:
+    if not 0 < int(str(value)) < 2**31:
+        raise ValueError
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    parse: Callable[[Any], Any]
+    expected: str
+    # For a setting that must be the same on all ranks: the value to use, given theirs.
+    agree: Callable[[list[Any]], Any] | None = None
+
+
+SETTINGS = {
+    "shm": Setting(True, _switch, "0 or 1", agree=all),
+    "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
+    "count_limit": Setting(2**31 - 1, _count, "a number of bytes below 2**31", agree=min),
+}
+
+
+def _parse(name: str, value: Any, shown_as: str) -> Any:
+    try:
+        return SETTINGS[name].parse(value)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"mpijax: {shown_as} is {value!r}; set it to {SETTINGS[name].expected}"
+        ) from None
+
+
+class Config:
+    """The settings, which start from the environment."""
+
+    shm: bool
+    shm_dir: str
+    count_limit: int
+
+    def __init__(self) -> None:
+        for name, setting in SETTINGS.items():
+            variable = f"MPIJAX_{name.upper()}"
+            given = os.environ.get(variable)
+            self._store(name, _parse(name, given, variable) if given else setting.default)
+
+    def _store(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+        setattr(_native.settings(), name, value)
+
+    def _agree(self, everyone: list[dict[str, Any]]) -> None:
+        for name, setting in SETTINGS.items():
+            if setting.agree:
+                self._store(name, setting.agree([theirs[name] for theirs in everyone]))
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+config = Config()
