@@ -1,0 +1,1 @@
+"""Starts real ranks for the tests."""

@@ -1,0 +1,21 @@
+"""The marker that sends a test function to real ranks."""
+
+import pytest
+
+from .pool import Job
+
+
+def shm(*counts):
+    return [Job("shm", ranks) for ranks in counts]
+
+
+def mpi(*counts):
+    return [Job("mpi", ranks, (("shm", 0),)) for ranks in counts]
+
+
+ALL_TRANSPORTS = shm(1, 2, 3) + mpi(2, 3)
+
+
+def on_ranks(jobs=ALL_TRANSPORTS, *, x64=False, limit=120):
+    """Runs the test on every rank of each job. Its parameters must be picklable."""
+    return pytest.mark.on_ranks(jobs=jobs, x64=x64, limit=limit)

@@ -1,0 +1,86 @@
+"""Runs a command on several ranks, under a time limit."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --version").replace(
+    "OpenRTE", "Open MPI"
+)
+
+
+def environment(**settings):
+    """The variables for a job. ``shm=0`` stands for MPIJAX_SHM=0; capitals are taken as given."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MPIJAX_")}
+    return {
+        **inherited,
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        **{k if k.isupper() else f"MPIJAX_{k.upper()}": str(v) for k, v in settings.items()},
+    }
+
+
+def start(ranks, arguments, *, limit, cwd=TESTS, **settings):
+    """Starts Python with ``arguments``. With ``ranks=None`` there is no launcher."""
+    options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
+    launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
+    return subprocess.Popen(
+        ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],
+        env=environment(**settings),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    ended: float  # by time.time()
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def succeeded(self):
+        assert self.status == 0, self.output
+        return self
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    assert process.returncode != 124, f"the job hung:\n{stdout}{stderr}"
+    return Outcome(process.returncode, stdout, stderr, time.time())
+
+
+def run(ranks, arguments, *, limit=90, **settings):
+    return finish(start(ranks, arguments, limit=limit, **settings))
+
+
+PRELUDE = """\
+import os, sys, time
+import jax, jax.numpy as jnp, numpy as np
+import mpijax
+from mpi4py import MPI
+rank = mpijax.rank()
+"""
+
+
+def write_script(folder, source, prelude=PRELUDE):
+    path = folder / "job.py"
+    path.write_text(prelude + textwrap.dedent(source))
+    return path

@@ -1,0 +1,107 @@
+"""Ranks that stay up between tests, so that each test need not import JAX again."""
+
+import importlib
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Client, Listener, wait
+
+from . import launch
+
+
+@dataclass(frozen=True, order=True)
+class Job:
+    name: str
+    ranks: int
+    settings: tuple = ()
+
+    def __str__(self):
+        return f"{self.ranks}-{self.name}"
+
+
+class Failure(Exception):
+    pass
+
+
+class Pool:
+    def __init__(self, job):
+        self.job = job
+        self._connections = []
+        self._output = []
+        with Listener(family="AF_UNIX", backlog=job.ranks) as listener:
+            arguments = ["-m", "harness.pool", listener.address]
+            self._process = launch.start(job.ranks, arguments, limit=1800, **dict(job.settings))
+            for stream in (self._process.stdout, self._process.stderr):
+                threading.Thread(target=self._output.extend, args=[stream], daemon=True).start()
+            accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)
+            accepting.start()
+            deadline = time.monotonic() + 120
+            while accepting.is_alive():
+                accepting.join(0.1)
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    self._fail("the ranks did not start")
+
+    def _accept(self, listener):
+        self._connections.extend(listener.accept() for _ in range(self.job.ranks))
+
+    def _fail(self, message):
+        self._process.terminate()
+        self._process.wait()
+        raise Failure(f"{message}\n{''.join(self._output)}")
+
+    def run(self, module, name, arguments, x64, limit):
+        """Calls a function on all ranks. After a failure the pool is gone."""
+        self._output.clear()
+        for connection in self._connections:
+            connection.send((module, name, arguments, x64))
+        running, errors = list(self._connections), []
+        deadline = time.monotonic() + limit
+        while running and (ready := wait(running, deadline - time.monotonic())):
+            for connection in ready:
+                running.remove(connection)
+                try:
+                    error = connection.recv()
+                except (EOFError, ConnectionError):
+                    error = "a rank died"
+                if error:
+                    errors.append(error)
+                    deadline = min(deadline, time.monotonic() + 2)
+        if errors or running:
+            self._fail("\n".join(errors) or f"{len(running)} ranks hung for {limit} s")
+
+    def close(self):
+        for connection in self._connections:
+            connection.close()
+        try:
+            status = self._process.wait(60)
+        except subprocess.TimeoutExpired:
+            status = "a hang"
+        if status != 0:
+            self._fail(f"the ranks ended with {status}")
+
+
+def serve(address):
+    import jax
+
+    import mpijax
+
+    with Client(address) as connection:
+        while True:
+            try:
+                module, name, arguments, x64 = connection.recv()
+            except EOFError:
+                return
+            try:
+                jax.config.update("jax_enable_x64", x64)
+                getattr(importlib.import_module(module), name)(**arguments)
+                mpijax.synchronize()
+                connection.send(None)
+            except BaseException:
+                connection.send(f"on rank {mpijax.rank()}:\n{traceback.format_exc()}")
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,23 @@
+"""Each example runs on two ranks and reaches its known answer."""
+
+import re
+
+from harness.launch import ROOT, run
+
+
+def example(name, *arguments, ranks=2):
+    return run(ranks, [ROOT / "examples" / name, *arguments], limit=180).succeeded()
+
+
+def last_number(outcome, label):
+    return float(re.fullmatch(rf".*{label} (\S+)", outcome.stdout.splitlines()[-1])[1])
+
+
+def test_vmc_finds_the_ground_state(tmp_path):
+    outcome = example("vmc_ising.py", "--plot", tmp_path / "energy.png")
+    assert last_number(outcome, "relative error") < 1e-4
+    assert (tmp_path / "energy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_importance_sampling_finds_log_z():
+    assert last_number(example("importance_sampling.py"), "absolute error") < 0.02

@@ -1,0 +1,131 @@
+"""Reductions over spread data, against NumPy, SciPy and one-process JAX on the joined data."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from harness.jobs import mpi, on_ranks, shm
+from harness.ranks import assert_close, collectives_in, mpijax, own, random, uneven
+
+
+def logmeanexp(module, x, axis=None):
+    return module.logsumexp(x, axis) - np.log(x.size if axis is None else x.shape[axis])
+
+
+def log_softmax(module, x, axis=None):
+    return x - module.logsumexp(x, axis, keepdims=True)
+
+
+def softmax(module, x, axis=None):
+    return (np if module is scipy.special else jnp).exp(log_softmax(module, x, axis))
+
+
+PLAIN = ["sum", "mean", "var", "max", "min"]
+LOGSPACE = {
+    "logsumexp": lambda module, x, axis=None: module.logsumexp(x, axis),
+    "logmeanexp": logmeanexp,
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+}
+NAMES = [*PLAIN, *LOGSPACE]
+
+
+def oracle(name, arrays=np, special=scipy.special):
+    return getattr(arrays, name) if name in PLAIN else functools.partial(LOGSPACE[name], special)
+
+
+def own_part(name, result):
+    return uneven(result) if "softmax" in name else result
+
+
+@on_ranks(shm(1, 2, 3) + mpi(3), x64=True)
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_one_process_in_one_collective(name):
+    data = [random((11, 3), "float64"), random((11, 2), "complex128", seed=1)]
+    for axis in (None, 0):
+        function = functools.partial(getattr(mpijax, name), axis=axis)
+        mine = [uneven(x) for x in data]
+        assert_close(function(mine), [own_part(name, oracle(name)(x, axis=axis)) for x in data])
+    assert collectives_in(function, mine) == ["allreduce"]
+
+
+@on_ranks(shm(3), x64=True)
+@pytest.mark.parametrize("name", NAMES)
+def test_first_and_second_derivatives(name):
+    data = [random((7, 2), "float64"), random((7, 2), "complex128", seed=1)]
+
+    def derivatives(function, total, grad, xs):
+        def loss(xs):
+            return sum(total(jnp.sum(jnp.sin(function(x, axis=0)).real)) for x in xs)
+
+        return jax.jvp(grad(loss), (xs,), ([x * x for x in xs],))
+
+    total = mpijax.allreduce if "softmax" in name else lambda x: x
+    grad = functools.partial(mpijax.grad, replicated=False)
+    ours = functools.partial(derivatives, getattr(mpijax, name), total, grad)
+    theirs = functools.partial(derivatives, oracle(name, jnp, jax.scipy.special), jnp.sum, jax.grad)
+    expected = jax.tree.map(uneven, jax.jit(theirs)(data))
+    assert_close(jax.jit(ours)([uneven(x) for x in data]), expected, 1e-10)
+
+
+@on_ranks(shm(3), x64=True)
+@pytest.mark.parametrize("name", PLAIN)
+def test_where_keepdims_and_several_axes(name):
+    x, where = random((9, 2, 4), "float64"), random((9, 1, 4), bool)
+    x[~np.broadcast_to(where, x.shape)] = np.nan
+    initial = {"max": {"initial": -np.inf}, "min": {"initial": np.inf}}.get(name, {})
+    expected = oracle(name)(x, axis=(0, 2), keepdims=True, where=where, **initial)
+    result = getattr(mpijax, name)(uneven(x), (0, -1), keepdims=True, where=uneven(where))
+    assert_close(result, expected)
+    stacked = random((3, 4), "float64")
+    assert_close(getattr(mpijax, name)(own(*stacked), axis=()), oracle(name)(stacked, axis=0))
+
+
+@on_ranks(shm(2))
+@pytest.mark.parametrize("name", [*PLAIN, "logsumexp"])
+def test_dtypes_promote_as_in_jax_numpy(name):
+    data = [random((6,), d) for d in ("bool", "int8", "uint8", "bfloat16", "float16", "complex64")]
+    expected = jax.jit(lambda: [oracle(name, jnp, jax.scipy.special)(x) for x in data])()
+    result = getattr(mpijax, name)([uneven(x) for x in data])
+    assert [x.dtype for x in result] == [x.dtype for x in expected]
+    assert_close(result, expected, 2e-2)
+
+
+@on_ranks(shm(2) + mpi(2))
+def test_one_rank_retraces_alone():
+    mean = jax.jit(mpijax.mean)
+    assert mean(jnp.array(own([1.0], [2.0]))) == 1.5
+    assert mean(jnp.array(own([1.0], [2.0, 6.0]))) == 3
+
+
+@on_ranks(shm(3) + mpi(3))
+def test_variance_survives_a_large_mean():
+    x = (1000 + 0.01 * random((10_000,), "float64")).astype(np.float32)
+    assert abs(mpijax.var(uneven(x), ddof=1) / x.astype(float).var(ddof=1) - 1) < 0.01
+    assert mpijax.var(uneven(np.full(1001, 0.1, np.float32))) == 0
+
+
+@on_ranks(shm(2))
+def test_extremes_share_ties_and_keep_nan():
+    x = jnp.array(own([5.0, 5.0], [5.0, 1.0]))
+    assert_close(mpijax.grad(mpijax.max, replicated=False)(x), (x == 5) / 3)
+    assert np.isnan(mpijax.min(jnp.array(own([1.0, np.nan, 3.0], [0.0]))))
+    assert np.isnan(mpijax.max(jnp.array(own([complex(0, np.nan), 3], [4j]))))
+
+
+@on_ranks(shm(2))
+def test_bad_arguments_are_named():
+    x = jnp.ones((2, 3))
+    with pytest.raises(ValueError, match="axis=2 is out of range"):
+        mpijax.mean(x, 2)
+    with pytest.raises(ValueError, match="names an axis twice"):
+        mpijax.mean(x, (0, -2))
+    with pytest.raises(ValueError, match=r"where has shape \(2,\)"):
+        mpijax.sum(x, where=jnp.ones(2, bool))
+    with pytest.raises(TypeError, match="where must be boolean"):
+        mpijax.sum(x, where=x)
+    with pytest.raises(ValueError, match=r"b of shape \(2,\)"):
+        mpijax.logsumexp(x, b=jnp.ones(2))
