@@ -1,0 +1,54 @@
+"""Times several implementations of the same work, interleaved, so that noise hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+
+# Does the work the given number of times, and returns when it is done.
+Runner = Callable[[int], Any]
+
+
+def compiled_loop(body: Callable[[Any], Any], state: Any) -> Runner:
+    """Repeats ``body`` inside one jitted loop, on donated buffers."""
+
+    def loop(state: Any, repeats: int) -> Any:
+        return jax.lax.fori_loop(0, repeats, lambda _, carry: body(carry), state)
+
+    program = jax.jit(loop, donate_argnums=0)
+    held = [jax.tree.map(jax.numpy.array, state)]
+
+    def run(repeats: int) -> None:
+        held[0] = jax.block_until_ready(program(held[0], repeats))
+
+    return run
+
+
+def _seconds(runner: Runner, repeats: int) -> float:
+    WORLD.Barrier()
+    start = time.perf_counter()
+    runner(repeats)
+    return WORLD.allreduce(time.perf_counter() - start, MPI.MAX)
+
+
+def _repeats_for(runner: Runner, seconds: float) -> int:
+    _seconds(runner, 1)  # compiles
+    repeats = 1
+    while (taken := _seconds(runner, repeats)) < seconds / 2:
+        repeats *= 4 if taken < seconds / 8 else 2
+    return repeats
+
+
+def compare(runners: dict[str, Runner], rounds: int, seconds: float = 0.06) -> dict[str, float]:
+    """For each runner, the median over the rounds of the slowest rank's seconds per repeat."""
+    repeats = {name: _repeats_for(runner, seconds) for name, runner in runners.items()}
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, runner in runners.items():
+            times[name].append(_seconds(runner, repeats[name]) / repeats[name])
+    return {name: statistics.median(values) for name, values in times.items()}
