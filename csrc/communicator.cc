@@ -31,17 +31,11 @@ Transport& Communicator::route() {
   return *route_;
 }
 
-void Communicator::run(const Collective& collective) {
-  try {
-    route().run(collective);
-  } catch (const std::exception& error) {
-    failure_ = error.what();
-    throw;
-  }
+void Communicator::meet(const Call& call) {
+  guard([&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }
 
-void Communicator::check_usable() const {
-  if (failure_.empty()) return;
+void Communicator::refuse() const {
   throw Refusal(name_communicator(id),
                 " cannot be used, since an earlier call on it failed and may "
                 "have left the ranks out of step. That failure was: ",

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "collective.h"
+#include "error.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -34,11 +35,28 @@ class Communicator {
   Transport& route();
   void forget_route() { route_.reset(); }
 
-  void run(const Collective& collective);
+  void run(const Collective& collective) { route().run(collective); }
 
-  void check_usable() const;
+  // Does the work of one call. A failure other than a Refusal makes all later calls fail.
+  template <class Work>
+  void guard(Work work) {
+    if (!failure_.empty()) refuse();
+    try {
+      work();
+    } catch (const Refusal&) {
+      throw;
+    } catch (const std::exception& error) {
+      failure_ = error.what();
+      throw;
+    }
+  }
+
+  // A barrier from Python, which compares `call` like any other and chooses the route.
+  void meet(const Call& call);
 
  private:
+  [[noreturn]] void refuse() const;
+
   TransportPtr route_;
   std::string failure_;
 };

@@ -7,6 +7,7 @@
 
 #include "handlers/targets.h"
 #include "registry.h"
+#include "requests.h"
 #include "settings.h"
 
 namespace nb = nanobind;
@@ -42,6 +43,15 @@ NB_MODULE(_native, m) {
         return registry::add(mpi::handle(handle), {rank, std::move(nodes), layout});
       },
       "handle"_a, "rank"_a, "nodes"_a, "layout"_a);
+  m.def(
+      "meet",
+      [](std::int64_t id, std::string_view what, std::string_view site) {
+        registry::find(id)->meet({what, site, std::hash<std::string_view>{}(what)});
+      },
+      "id"_a, "what"_a, "site"_a, without_gil);
+  m.def("outstanding_requests", &requests::outstanding, "id"_a);
+  m.def("abandon_requests", &requests::abandon, without_gil);
+  m.def("user_tags", &mpi::user_tags);
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
   m.def(
       "route", [](std::int64_t id) { return registry::find(id)->route().name(); }, "id"_a,

@@ -1,49 +1,211 @@
+#include <algorithm>
+
 #include "handlers/operations.h"
 
 namespace mpijax::operations {
 namespace {
 
-int root_of(const Frame& frame) {
-  const std::int64_t root = frame.parameter(0);
-  require(0 <= root && root < frame.comm.group.size, "a root in the communicator");
-  return static_cast<int>(root);
+int rank_in(const Frame& frame, std::size_t parameter, int lowest = 0) {
+  const std::int64_t rank = frame.parameter(parameter);
+  require(lowest <= rank && rank < frame.comm.group.size, "a rank of the communicator");
+  return static_cast<int>(rank);
 }
 
-// The lists of a collective live in its communicator, so that a call allocates nothing.
-Collective on_own_buffers(const Frame& frame, Kind kind) {
+// For the collectives that take each array whole.
+Collective on_arrays(const Frame& frame, Kind kind) {
+  const bool reduces = kind != Kind::kBcast && kind != Kind::kShift;
   std::vector<Leaf>& leaves = frame.comm.scratch.leaves;
   leaves.clear();
   for (std::size_t i = 0; i < frame.num_results(); ++i) {
-    const Array array = frame.result(i);
-    require(frame.arg(i).data == array.data || array.bytes == 0, "operands aliased to results");
-    const Kernel* const kernel =
-        kind == Kind::kBcast ? nullptr : frame.kernel(i, array, array.bytes);
-    leaves.push_back({array.data, array.data, array.bytes, kernel});
+    const Array in = frame.arg(i), out = frame.result(i);
+    require(in.bytes == out.bytes, "results as large as the operands");
+    require(!in_place(kind) || in.data == out.data || in.bytes == 0, "operands aliased to results");
+    leaves.push_back(
+        {in.data, out.data, in.bytes, reduces ? frame.kernel(i, in, in.bytes) : nullptr});
   }
   return {.kind = kind, .call = &frame.call, .leaves = leaves};
 }
 
-void zero_results(const Frame& frame, const Collective& c) {
-  for (std::size_t i = 0; i < c.leaves.size(); ++i) frame.zero(frame.result(i).span());
+// For those that move rows. Peer p gets `sent(p)` rows and gives `received(p)`. Each peer's rows
+// follow the last one's, except in a gather, which sends all peers the same.
+template <class Sent, class Received>
+Collective on_rows(const Frame& frame, Kind kind, std::size_t num_leaves, Sent sent,
+                   Received received) {
+  auto& scratch = frame.comm.scratch;
+  const int size = frame.comm.group.size;
+  const bool same_rows = kind == Kind::kAllgather || kind == Kind::kGather;
+  Collective c{.kind = kind, .call = &frame.call, .in_rows = 0, .out_rows = 0};
+  scratch.sent.resize(size);
+  scratch.received.resize(size);
+  for (int peer = 0; peer < size; ++peer) {
+    const Rows out{same_rows ? 0 : c.in_rows, sent(peer)}, in{c.out_rows, received(peer)};
+    scratch.sent[peer] = out;
+    scratch.received[peer] = in;
+    c.in_rows = std::max(c.in_rows, out.first + out.count);
+    c.out_rows += in.count;
+  }
+  scratch.leaves.clear();
+  for (std::size_t i = 0; i < num_leaves; ++i) {
+    const Array in = frame.arg(i), out = frame.result(i);
+    const std::size_t row_bytes = in.row_bytes();
+    require(in.rows() >= c.in_rows && out.rows() >= c.out_rows && out.row_bytes() == row_bytes,
+            "arrays that hold the counted rows");
+    const bool reduces = kind == Kind::kReduceScatter;
+    scratch.leaves.push_back(
+        {in.data, out.data, row_bytes, reduces ? frame.kernel(i, in, row_bytes) : nullptr});
+  }
+  c.leaves = scratch.leaves;
+  c.sent = scratch.sent;
+  c.received = scratch.received;
+  return c;
+}
+
+// The parameters are the root, and then the rows of each rank unless all have one.
+void by_counts(const Frame& frame, Kind kind) {
+  const int rank = frame.comm.group.rank, root = rank_in(frame, 0);
+  const auto counts = frame.parameters.subspan(1);
+  require(counts.empty() ||
+              (std::ssize(counts) == frame.comm.group.size && std::ranges::min(counts) >= 0),
+          "a count for each rank");
+  const auto rows_of = [&](int owner) -> std::size_t { return counts.empty() ? 1 : counts[owner]; };
+  const auto rows = [&](int from, int to) -> std::size_t {
+    if (kind == Kind::kScatter) return from == root ? rows_of(to) : 0;
+    return kind != Kind::kGather || to == root ? rows_of(from) : 0;
+  };
+  Collective c = on_rows(
+      frame, kind, frame.num_results(), [&](int peer) { return rows(rank, peer); },
+      [&](int peer) { return rows(peer, rank); });
+  c.root = root;
+  c.ragged = !counts.empty();
+  if (c.ragged) c.longest = std::ranges::max(counts);
+  frame.run(c);
+}
+
+void zero_results(const Frame& frame) {
+  for (std::size_t i = 0; i < frame.num_results(); ++i) frame.zero(frame.result(i).span());
+}
+
+// Exchanges the counts of an alltoallv, and lets all ranks know of any rank's fault.
+struct Traffic {
+  Traffic(const Frame& frame, std::size_t num_leaves);
+  std::vector<std::int64_t> sent, received;
+  std::size_t longest;
+};
+
+Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
+    : sent(frame.integers(frame.arg(num_leaves))), received(sent.size()) {
+  const int rank = frame.comm.group.rank, size = frame.comm.group.size;
+  require(std::ssize(sent) == size && num_leaves > 0, "an array, and a count for each rank");
+  auto unsent = static_cast<std::int64_t>(frame.arg(0).rows());
+  const bool valid =
+      std::ranges::all_of(sent, [&](auto n) { return n >= 0 && (unsent -= n) >= 0; });
+  if (!valid) std::ranges::fill(sent, 0);
+
+  const auto bytes_of = [](auto& values) {
+    return reinterpret_cast<std::byte*>(std::data(values));
+  };
+  std::vector<Rows> blocks(size);
+  for (std::size_t peer = 0; peer < blocks.size(); ++peer) blocks[peer] = {peer, 1};
+  const Leaf counts{bytes_of(sent), bytes_of(received), sizeof(std::int64_t)};
+  frame.comm.run({.kind = Kind::kAlltoall,
+                  .call = &frame.call,
+                  .leaves = {&counts, 1},
+                  .in_rows = blocks.size(),
+                  .out_rows = blocks.size(),
+                  .sent = blocks,
+                  .received = blocks});
+
+  std::int64_t needed = 0;
+  for (const std::int64_t count : received) needed += count;
+  const bool fits = needed <= static_cast<std::int64_t>(frame.result(0).rows());
+  std::int64_t news[] = {std::ranges::max(sent), valid ? -1 : rank,
+                         fits ? -1 : needed * size + rank};
+  const Leaf all{bytes_of(news), bytes_of(news), sizeof news,
+                 find_kernel(Operator::kMax, Element::kInt64)};
+  frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&all, 1}});
+  longest = news[0];
+  if (news[1] >= 0) {
+    throw Refusal("the send_counts of rank ", news[1],
+                  " are negative, or add up to more rows than its x has");
+  }
+  if (news[2] >= 0) {
+    throw Refusal("rank ", news[2] % size, " would receive ", news[2] / size,
+                  " rows, more than its capacity; raise capacity. Nothing was sent.");
+  }
 }
 
 }  // namespace
 
-void barrier(const Frame& frame) { frame.comm.run({.kind = Kind::kBarrier, .call = &frame.call}); }
+void barrier(const Frame& frame) { frame.run({.kind = Kind::kBarrier, .call = &frame.call}); }
 
-void allreduce(const Frame& frame) { frame.comm.run(on_own_buffers(frame, Kind::kAllreduce)); }
+void allreduce(const Frame& frame) { frame.run(on_arrays(frame, Kind::kAllreduce)); }
 
 void reduce(const Frame& frame) {
-  Collective c = on_own_buffers(frame, Kind::kReduce);
-  c.root = root_of(frame);
-  frame.comm.run(c);
-  if (frame.comm.group.rank != c.root) zero_results(frame, c);
+  Collective c = on_arrays(frame, Kind::kReduce);
+  c.root = rank_in(frame, 0);
+  frame.run(c);
+  if (frame.comm.group.rank != c.root) zero_results(frame);
+}
+
+void scan(const Frame& frame) {
+  Collective c = on_arrays(frame, Kind::kScan);
+  c.exclusive = frame.parameter(0);
+  c.reverse = frame.parameter(1);
+  frame.run(c);
+  const Group& group = frame.comm.group;
+  if (c.exclusive && group.rank == (c.reverse ? group.size - 1 : 0)) zero_results(frame);
 }
 
 void bcast(const Frame& frame) {
-  Collective c = on_own_buffers(frame, Kind::kBcast);
-  c.root = root_of(frame);
-  frame.comm.run(c);
+  Collective c = on_arrays(frame, Kind::kBcast);
+  c.root = rank_in(frame, 0);
+  frame.run(c);
+}
+
+void shift(const Frame& frame) {
+  Collective c = on_arrays(frame, Kind::kShift);
+  c.dest = rank_in(frame, 0, kNobody);
+  c.source = rank_in(frame, 1, kNobody);
+  auto& scratch = frame.comm.scratch;
+  scratch.sent.assign(frame.comm.group.size, {});
+  scratch.received.assign(frame.comm.group.size, {});
+  if (c.dest != kNobody) scratch.sent[c.dest].count = 1;
+  if (c.source != kNobody) scratch.received[c.source].count = 1;
+  c.sent = scratch.sent;
+  c.received = scratch.received;
+  frame.run(c);
+  if (c.source == kNobody) zero_results(frame);
+}
+
+void reduce_scatter(const Frame& frame) {
+  frame.run(on_rows(
+      frame, Kind::kReduceScatter, frame.num_results(), [](int) { return std::size_t{1}; },
+      [](int peer) { return std::size_t{peer == 0}; }));
+}
+
+void allgather(const Frame& frame) { by_counts(frame, Kind::kAllgather); }
+void gather(const Frame& frame) { by_counts(frame, Kind::kGather); }
+void scatter(const Frame& frame) { by_counts(frame, Kind::kScatter); }
+void alltoall(const Frame& frame) { by_counts(frame, Kind::kAlltoall); }
+
+// The counts follow the leaves, in the operands and in the results.
+void alltoallv(const Frame& frame) {
+  require(frame.num_results() > 0, "a result for the counts");
+  const std::size_t num_leaves = frame.num_results() - 1;
+  const Traffic traffic(frame, num_leaves);
+  Collective c = on_rows(
+      frame, Kind::kAlltoall, num_leaves,
+      [&](int peer) -> std::size_t { return traffic.sent[peer]; },
+      [&](int peer) -> std::size_t { return traffic.received[peer]; });
+  c.ragged = true;
+  c.longest = traffic.longest;
+  frame.run(c);
+  for (std::size_t i = 0; i < num_leaves; ++i) {
+    const Array result = frame.result(i);
+    const std::size_t filled = c.out_rows * result.row_bytes();
+    frame.zero({result.data + filled, result.bytes - filled});
+  }
+  frame.set_integers(frame.result(num_leaves), traffic.received);
 }
 
 }  // namespace mpijax::operations

@@ -26,6 +26,18 @@ Element element_of(ffi::DataType type) {
   // clang-format on
 }
 
+template <class T>
+std::int64_t read_as(const std::byte* raw) {
+  T value;
+  std::memcpy(&value, raw, sizeof value);
+  return value;
+}
+
+std::int64_t read_integer(const std::byte* raw, ffi::DataType type) {
+  require(type == ffi::S32 || type == ffi::S64, "int32 or int64");
+  return type == ffi::S32 ? read_as<std::int32_t>(raw) : read_as<std::int64_t>(raw);
+}
+
 }  // namespace
 
 std::size_t Array::rows() const {
@@ -40,6 +52,13 @@ std::size_t Array::row_bytes() const {
   return size;
 }
 
+std::size_t Array::bytes_without_last_axis() const {
+  const auto dimensions = buffer.dimensions();
+  std::size_t size = ffi::ByteWidth(buffer.element_type());
+  for (std::size_t i = 0; i + 1 < dimensions.size(); ++i) size *= dimensions[i];
+  return size;
+}
+
 const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_bytes) const {
   require(i < operators_.size(), "an operator for each operand");
   const Kernel* const kernel =
@@ -48,8 +67,44 @@ const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_b
   return kernel;
 }
 
-void Frame::zero(Span span) const {
-  if (span.bytes != 0) std::memset(span.data, 0, span.bytes);
+void Frame::run(const Collective& collective) const { comm.run(collective); }
+
+void Frame::fetch(void* host, const void* operand, std::size_t bytes) const {
+  copy_bytes(host, operand, bytes);
+}
+
+void Frame::store(void* result, const void* host, std::size_t bytes) const {
+  copy_bytes(result, host, bytes);
+}
+
+void Frame::zero(Span result) const {
+  if (result.bytes != 0) std::memset(result.data, 0, result.bytes);
+}
+
+std::int64_t Frame::integer(const Array& operand) const {
+  std::byte raw[sizeof(std::int64_t)];
+  require(operand.buffer.element_count() == 1 && operand.bytes <= sizeof raw, "one integer");
+  fetch(raw, operand.data, operand.bytes);
+  return read_integer(raw, operand.buffer.element_type());
+}
+
+std::vector<std::int64_t> Frame::integers(const Array& operand) const {
+  const Buffer raw = allocate(operand.bytes);
+  fetch(raw.get(), operand.data, operand.bytes);
+  const ffi::DataType type = operand.buffer.element_type();
+  std::vector<std::int64_t> values(operand.buffer.element_count());
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = read_integer(&raw[i * ffi::ByteWidth(type)], type);
+  return values;
+}
+
+void Frame::set_integers(const Array& result, std::span<const std::int64_t> values) const {
+  const std::size_t width = ffi::ByteWidth(result.buffer.element_type());
+  require(result.bytes == values.size() * width && width <= 8, "a result for each integer");
+  if (values.size() == 1) return store(result.data, values.data(), width);  // little-endian
+  const Buffer raw = allocate(result.bytes);
+  for (std::size_t i = 0; i < values.size(); ++i) copy_bytes(&raw[i * width], &values[i], width);
+  store(result.data, raw.get(), result.bytes);
 }
 
 }  // namespace mpijax

@@ -22,6 +22,7 @@ struct Array {
 
   std::size_t rows() const;
   std::size_t row_bytes() const;
+  std::size_t bytes_without_last_axis() const;
   Span span() const { return {data, bytes}; }
 
   std::byte* data;
@@ -71,7 +72,15 @@ class Frame {
   // The kernel that reduces operand `i`, whose rows have `row_bytes`.
   const Kernel* kernel(std::size_t i, const Array& array, std::size_t row_bytes) const;
 
-  void zero(Span span) const;
+  // These reach the memory of operands and results.
+  void run(const Collective& collective) const;
+  void fetch(void* host, const void* operand, std::size_t bytes) const;
+  void store(void* result, const void* host, std::size_t bytes) const;
+  void zero(Span result) const;
+
+  std::int64_t integer(const Array& operand) const;
+  std::vector<std::int64_t> integers(const Array& operand) const;
+  void set_integers(const Array& result, std::span<const std::int64_t> values) const;
 
  private:
   ffi::RemainingArgs args_;

@@ -3,11 +3,17 @@
 
 #include "handlers/frame.h"
 
+// clang-format off
+#define MPIJAX_OPERATIONS(F)                                                          \
+  F(barrier) F(allreduce) F(reduce) F(scan) F(bcast) F(reduce_scatter)                \
+  F(allgather) F(gather) F(scatter) F(alltoall) F(alltoallv) F(shift)                 \
+  F(sendrecv) F(isend) F(irecv) F(iallreduce) F(wait) F(test)
+// clang-format on
+
 namespace mpijax::operations {
 
-void barrier(const Frame& frame);
-void allreduce(const Frame& frame);
-void reduce(const Frame& frame);
-void bcast(const Frame& frame);
+#define MPIJAX_DECLARE(name) void name(const Frame& frame);
+MPIJAX_OPERATIONS(MPIJAX_DECLARE)
+#undef MPIJAX_DECLARE
 
 }  // namespace mpijax::operations

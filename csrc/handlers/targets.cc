@@ -25,10 +25,11 @@ ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingR
       throw Refusal(
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
-    comm->check_usable();
     const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
-    operation(Frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
-                    {operators.begin(), operators.end()}));
+    comm->guard([&] {
+      operation(Frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
+                      {operators.begin(), operators.end()}));
+    });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     const std::string_view name = what.substr(0, what.find('('));
@@ -58,12 +59,8 @@ XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
 }  // namespace
 
 std::map<std::string, void*> cpu_targets() {
-#define MPIJAX_TARGET(name)                                             \
-  {                                                                     \
-    "mpijax_" #name, reinterpret_cast<void*>(&on_cpu<operations::name>) \
-  }
-  return {MPIJAX_TARGET(barrier), MPIJAX_TARGET(allreduce), MPIJAX_TARGET(reduce),
-          MPIJAX_TARGET(bcast)};
+#define MPIJAX_TARGET(name) {"mpijax_" #name, reinterpret_cast<void*>(&on_cpu<operations::name>)},
+  return {MPIJAX_OPERATIONS(MPIJAX_TARGET)};
 #undef MPIJAX_TARGET
 }
 

@@ -38,6 +38,7 @@ void bind(const std::string& library, const std::map<std::string, std::int64_t>&
   const auto integer = [&](const char* name) { return static_cast<int>(values.at(name)); };
   const auto object = [&](const char* name) { return handle(values.at(name)); };
   constants.wide_handles = values.at("handle_bytes") == 8;
+  constants.overruns_buffers = values.at("is_open_mpi");
   constants.in_place = reinterpret_cast<void*>(values.at("IN_PLACE"));
   constants.any_source = integer("ANY_SOURCE");
   constants.any_tag = integer("ANY_TAG");
@@ -69,7 +70,7 @@ bool all_agree(Handle comm, bool vote) {
 }
 
 void progress() {
-  // A probe that finds a message returns at once, so ask for a tag that nobody is likely to use.
+  // A probe that finds a message returns at once, so ask for a tag that no call uses.
   int found = 0;
   Status status;
   Iprobe(constants.any_source, constants.tag_ub, constants.world, &found, &status);

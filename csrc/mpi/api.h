@@ -26,6 +26,7 @@ struct Status {
 
 struct Constants {
   bool wide_handles;
+  bool overruns_buffers;  // see Transfer::post_receive
   void* in_place;
   int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;
   int status_source, status_tag;  // word offsets
@@ -90,7 +91,7 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Exscan, In, Out, int, Handle, Handle, Handle)                              \
   F(Gather, In, int, Handle, Out, int, Handle, int, Handle)                    \
   F(Gatherv, In, int, Handle, Out, Ints, Ints, Handle, int, Handle)            \
-  F(Get_count, const Status*, Handle, int*)                                    \
+  F(Get_elements_x, const Status*, Handle, std::int64_t*)                      \
   F(Iallreduce, In, Out, int, Handle, Handle, Handle, Handle*)                 \
   F(Iprobe, int, int, Handle, int*, Status*)                                   \
   F(Irecv, Out, int, Handle, int, int, Handle, Handle*)                        \

@@ -26,6 +26,10 @@ class Table {
     add_floats<Bfloat16>(kBfloat16, kFloat32);
     add_complex<float>(kComplex64, kFloat32);
     add_complex<double>(kComplex128, kFloat64);
+    // A request gathers by or-ing rows that are zero on all ranks but one.
+    for (Element element : {kFloat16, kBfloat16, kFloat32, kFloat64, kComplex64, kComplex128}) {
+      at(kOr, element) = at(kOr, kUint8);
+    }
     add_summaries<float, double>(kFloat32);
     add_summaries<double, double>(kFloat64);
     add_summaries<std::complex<float>, std::complex<double>>(kComplex64);

@@ -1,0 +1,175 @@
+// Point-to-point calls and requests.
+#include <algorithm>
+
+#include "handlers/operations.h"
+#include "monitor/wait.h"
+#include "requests.h"
+
+namespace mpijax::operations {
+namespace {
+
+using mpi::constants;
+using mpi::Envelope;
+using mpi::Transfer;
+
+enum Parameter { kPhase, kAnySource, kAnyTag, kNumSent };
+
+// Reads a peer and a tag from two operands.
+Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mode) {
+  const bool receives = mode == Transfer::kReceive;
+  const std::int64_t peer = frame.integer(frame.arg(operand));
+  const std::int64_t tag = frame.integer(frame.arg(operand + 1));
+  const int size = frame.comm.group.size;
+  if (peer != constants.proc_null && (peer < 0 || peer >= size)) {
+    throw Refusal(receives ? "source=" : "dest=", peer,
+                  " is not a rank of this communicator; pass a "
+                  "number from 0 to ",
+                  size - 1, ", or MPI.PROC_NULL for nobody");
+  }
+  if (tag < 0 || tag >= mpi::user_tags()) {
+    throw Refusal("tag=", tag, " is out of range; pass a number from 0 to ", mpi::user_tags() - 1);
+  }
+  return {receives && frame.parameter(kAnySource) ? constants.any_source : static_cast<int>(peer),
+          receives && frame.parameter(kAnyTag) ? constants.any_tag : static_cast<int>(tag),
+          static_cast<int>(frame.parameter(kPhase))};
+}
+
+std::vector<Span> operand_spans(const Frame& frame, std::size_t count) {
+  std::vector<Span> spans(count);
+  for (std::size_t i = 0; i < count; ++i) spans[i] = frame.arg(i).span();
+  return spans;
+}
+
+// The results end with the source and the tag.
+std::vector<Span> result_spans(const Frame& frame) {
+  require(frame.num_results() >= 2, "results for the status");
+  std::vector<Span> spans(frame.num_results() - 2);
+  for (std::size_t i = 0; i < spans.size(); ++i) spans[i] = frame.result(i).span();
+  return spans;
+}
+
+void set_status(const Frame& frame, std::span<const std::int64_t> sources,
+                std::span<const std::int64_t> tags) {
+  frame.set_integers(frame.result(frame.num_results() - 2), sources);
+  frame.set_integers(frame.result(frame.num_results() - 1), tags);
+}
+
+Copy fetching(const Frame& frame) {
+  return [&](void* to, const void* from, std::size_t bytes) { frame.fetch(to, from, bytes); };
+}
+
+Copy storing(const Frame& frame) {
+  return [&](void* to, const void* from, std::size_t bytes) { frame.store(to, from, bytes); };
+}
+
+template <class Pending>
+void complete(Pending& pending) {
+  for (Wait wait(Wait::kForMessage); !pending.test();) wait.pause();
+}
+
+// A handle is an id in two 31-bit halves, since a program may have no 64-bit types.
+void give_handle(const Frame& frame, std::unique_ptr<Request> request) {
+  const std::int64_t id = requests::add(std::move(request));
+  const std::int64_t halves[] = {id & INT32_MAX, id >> 31};
+  frame.set_integers(frame.result(0), halves);
+}
+
+// Under vmap there is a handle for each lane. They name one request, or one each.
+std::vector<std::int64_t> request_ids(const Frame& frame) {
+  const std::vector<std::int64_t> halves = frame.integers(frame.arg(0));
+  std::vector<std::int64_t> ids;
+  for (std::size_t i = 0; i + 1 < halves.size(); i += 2)
+    ids.push_back(halves[i] | halves[i + 1] << 31);
+  return ids;
+}
+
+}  // namespace
+
+// Operands: the leaves to send, empty stand-ins for the results, dest, tag, source, recv_tag.
+void sendrecv(const Frame& frame) {
+  require(frame.num_args() >= 4, "peers and tags");
+  Envelope to = envelope_at(frame, frame.num_args() - 4, Transfer::kSend);
+  Envelope from = envelope_at(frame, frame.num_args() - 2, Transfer::kReceive);
+  const std::vector<Span> sent = operand_spans(frame, frame.parameter(kNumSent));
+  const std::vector<Span> received = result_spans(frame);
+  // A message of integers alone has no derivative, and neither end expects one.
+  if (to.phase != 0 && sent.empty()) to.peer = constants.proc_null;
+  if (from.phase != 0 && received.empty()) from.peer = constants.proc_null;
+
+  if (to.peer == frame.comm.group.rank && from.peer != to.peer) {
+    // The receive comes later in this rank's own program, so waiting for it would never end.
+    requests::detach(requests::send(frame.comm, frame.call, sent, to, fetching(frame)));
+    to.peer = constants.proc_null;
+  }
+  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from);
+  Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
+  complete(incoming);
+  complete(outgoing);
+
+  const Envelope status = incoming.checked();
+  if (status.peer == constants.proc_null) {
+    for (const Span& span : received) frame.zero(span);
+  }
+  set_status(frame, {{status.peer}}, {{status.tag}});
+}
+
+// Operands: the leaves, dest, tag.
+void isend(const Frame& frame) {
+  require(frame.num_args() >= 2, "a peer and a tag");
+  const std::size_t num_leaves = frame.num_args() - 2;
+  const Envelope to = envelope_at(frame, num_leaves, Transfer::kSend);
+  give_handle(frame, requests::send(frame.comm, frame.call, operand_spans(frame, num_leaves), to,
+                                    fetching(frame)));
+}
+
+// Operands: stand-ins for the leaves, with a last axis of length zero, source, tag.
+void irecv(const Frame& frame) {
+  require(frame.num_args() >= 2, "a peer and a tag");
+  std::vector<std::size_t> leaf_bytes(frame.num_args() - 2);
+  const Envelope from = envelope_at(frame, leaf_bytes.size(), Transfer::kReceive);
+  for (std::size_t i = 0; i < leaf_bytes.size(); ++i)
+    leaf_bytes[i] = frame.arg(i).bytes_without_last_axis();
+  give_handle(frame, requests::receive(frame.comm, frame.call, std::move(leaf_bytes), from));
+}
+
+void iallreduce(const Frame& frame) {
+  std::vector<Leaf> leaves;
+  for (std::size_t i = 0; i < frame.num_args(); ++i) {
+    const Array array = frame.arg(i);
+    leaves.push_back({array.data, nullptr, array.bytes, frame.kernel(i, array, array.bytes)});
+  }
+  give_handle(frame, requests::allreduce(frame.comm, frame.call, leaves, fetching(frame)));
+}
+
+// Operands: the handle, and stand-ins for the results.
+void wait(const Frame& frame) {
+  std::vector<std::int64_t> ids = request_ids(frame), sources, tags;
+  const std::size_t lanes = ids.size();
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  const std::vector<Span> results = result_spans(frame);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    Request& request = requests::find(ids[i]);
+    std::vector<Span> own;
+    for (const Span& result : results) {
+      own.push_back({result.data + result.bytes / ids.size() * i, result.bytes / ids.size()});
+    }
+    if (!std::ranges::equal(own, request.result_bytes, {}, &Span::bytes) ||
+        lanes % ids.size() != 0) {
+      throw Refusal("this request was reshaped since ", request.what,
+                    "; wait for it as it was returned");
+    }
+    complete(request);
+    const Envelope status = requests::take(ids[i])->deliver(own, storing(frame));
+    sources.insert(sources.end(), lanes / ids.size(), status.peer);
+    tags.insert(tags.end(), lanes / ids.size(), status.tag);
+  }
+  set_status(frame, sources, tags);
+}
+
+void test(const Frame& frame) {
+  std::vector<std::int64_t> done = request_ids(frame);
+  for (std::int64_t& entry : done) entry = requests::find(entry).test();
+  frame.set_integers(frame.result(0), done);
+}
+
+}  // namespace mpijax::operations

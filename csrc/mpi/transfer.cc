@@ -1,0 +1,78 @@
+#include "mpi/transfer.h"
+
+#include <vector>
+
+#include "error.h"
+
+namespace mpijax::mpi {
+
+Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope)
+    : comm_(comm), spans_(spans), envelope_(envelope), done_(envelope.peer == constants.proc_null) {
+  if (done_) return;
+  for (const Span& span : spans) bytes_ += span.bytes;
+  if (mode == kSend) {
+    const Message& m = message_.emplace(spans);
+    Isend(m.data, m.count, m.type, envelope.peer, full_tag(), comm, &request_);
+  } else if (mode == kReceive || !constants.overruns_buffers) {
+    post_receive(envelope.peer, full_tag(), constants.overruns_buffers);
+  }
+}
+
+// Open MPI copies a long message that is too large past the end of a contiguous buffer. A layout
+// with gaps is slower, but safe, so it guards every receive whose size is not known to be right.
+void Transfer::post_receive(int source, int tag, bool guarded) {
+  std::vector<Span> with_gaps;
+  if (guarded) {
+    with_gaps.assign(spans_.begin(), spans_.end());
+    with_gaps.insert(with_gaps.end(), {{&spare_[0], 1}, {&spare_[2], 1}});
+  }
+  const Message& m = message_.emplace(guarded ? with_gaps : spans_);
+  Irecv(m.data, m.count, m.type, source, tag, comm_, &request_);
+}
+
+std::size_t Transfer::arrived_bytes() const {
+  std::int64_t bytes = 0;
+  Get_elements_x(&status_, constants.byte, &bytes);
+  return bytes;
+}
+
+bool Transfer::test() {
+  if (done_) return true;
+  int flag = 0;
+  if (!message_) {
+    Iprobe(envelope_.peer, full_tag(), comm_, &flag, &status_);
+    if (!flag) return false;
+    post_receive(status_.source(), status_.tag(), arrived_bytes() != bytes_);
+  }
+  const int code = Test.unchecked(&request_, &flag, &status_);
+  done_ = flag || code != 0;
+  if (code != 0) {
+    int kind = 0;
+    Error_class(code, &kind);
+    truncated_ = kind == constants.err_truncate;
+    if (!truncated_) check(code, Test.name);
+  }
+  return done_;
+}
+
+void Transfer::cancel() {
+  if (!message_) done_ = true;
+  if (!done_) Cancel(&request_);
+}
+
+Envelope Transfer::checked() const {
+  if (envelope_.peer == constants.proc_null) return {constants.proc_null, constants.any_tag, 0};
+  const Envelope found{status_.source(), status_.tag() % user_tags(), status_.tag() / user_tags()};
+  if (found.phase != envelope_.phase) {
+    throw Error("mismatch: a receive with ANY_TAG met a derivative from rank ", found.peer,
+                ". All ranks must differentiate the same calls.");
+  }
+  if (truncated_ || arrived_bytes() != bytes_) {
+    throw Refusal("wrong message size: `like` has ", bytes_, " bytes, but rank ", found.peer,
+                  " sent ", truncated_ ? "more" : text(arrived_bytes()),
+                  "; give `like` the shapes and dtypes of what is sent");
+  }
+  return found;
+}
+
+}  // namespace mpijax::mpi

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "buffer.h"
+#include "mpi/api.h"
+#include "mpi/message.h"
+
+namespace mpijax::mpi {
+
+// Tags above the users' carry derivatives, so that a backward message meets no forward receive.
+inline int user_tags() { return constants.tag_ub / 4 + 1; }
+
+struct Envelope {
+  int peer;   // or proc_null, or any_source
+  int tag;    // below user_tags(), or any_tag
+  int phase;  // 0 for values
+};
+
+// One point-to-point message in flight. Its memory, and the list of it, must stay until `test`
+// gives true.
+class Transfer {
+ public:
+  enum Mode {
+    kSend,
+    kReceive,
+    kPolledReceive,  // the caller does nothing but `test` it, so it may be posted late
+  };
+
+  Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope);
+
+  bool test();
+  void cancel();
+
+  // For a finished receive: throws unless the message was the expected one, and says whose it was.
+  Envelope checked() const;
+
+ private:
+  int full_tag() const { return envelope_.tag + envelope_.phase * user_tags(); }
+  void post_receive(int source, int tag, bool guarded);
+  std::size_t arrived_bytes() const;
+
+  Handle comm_;
+  std::span<const Span> spans_;
+  std::size_t bytes_ = 0;
+  Envelope envelope_;
+  std::optional<Message> message_;  // empty until posted
+  Handle request_;
+  Status status_;
+  bool done_;
+  bool truncated_ = false;
+  std::byte spare_[3];
+};
+
+}  // namespace mpijax::mpi

@@ -1,0 +1,225 @@
+#include "requests.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <numeric>
+
+#include "error.h"
+#include "monitor/wait.h"
+#include "mpi/reduction.h"
+
+namespace mpijax::requests {
+namespace {
+
+class Messaging : public Request {
+ public:
+  Messaging(const Communicator& comm, const Call& call, mpi::Transfer::Mode mode, Buffer buffer,
+            std::size_t bytes, mpi::Envelope envelope)
+      : Request(comm, call),
+        receives_(mode == mpi::Transfer::kReceive),
+        buffer_(std::move(buffer)),
+        whole_{buffer_.get(), bytes},
+        transfer_(mode, comm.group.comm, {&whole_, 1}, envelope) {}
+
+  bool test() override { return transfer_.test(); }
+
+  void cancel() override {
+    if (receives_) transfer_.cancel();
+  }
+
+  mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
+    if (!receives_) return {};
+    const mpi::Envelope from = transfer_.checked();
+    if (from.peer == mpi::constants.proc_null) std::fill_n(whole_.data, whole_.bytes, std::byte{});
+    const std::byte* at = whole_.data;
+    for (const Span& result : results) {
+      copy(result.data, at, result.bytes);
+      at += result.bytes;
+    }
+    return from;
+  }
+
+ private:
+  bool receives_;
+  Buffer buffer_;
+  Span whole_;
+  mpi::Transfer transfer_;
+};
+
+class Reducing : public Request {
+ public:
+  Reducing(const Communicator& comm, const Call& call, std::span<const Leaf> leaves,
+           const Copy& copy)
+      : Request(comm, call), size_(comm.group.size) {
+    for (const Leaf& leaf : leaves) {
+      const Kernel& partial = leaf.kernel->partial ? *leaf.kernel->partial : *leaf.kernel;
+      Joined& joined = joined_[{partial.op, partial.element}];
+      joined.kernel = &partial;
+      parts_.push_back({leaf.kernel, &joined, joined.bytes});
+      joined.bytes += leaf.row_bytes / leaf.kernel->width * partial.width;
+      result_bytes.push_back(leaf.row_bytes);
+    }
+    for (auto& [key, joined] : joined_) joined.buffer = allocate(joined.bytes);
+    for (std::size_t i = 0; i < leaves.size(); ++i) load(parts_[i], leaves[i], copy);
+
+    const auto signature = static_cast<std::int64_t>(call.signature);
+    signatures_[0] = signature;
+    signatures_[1] = ~signature;
+    start(comm, signatures_, 2, {mpi::constants.int64, mpi::constants.max});
+    for (const auto& [key, joined] : joined_) {
+      mpi::for_each_chunk(
+          *joined.kernel, joined.bytes, [&, &joined = joined](std::size_t offset, int count) {
+            start(comm, joined.buffer.get() + offset, count, mpi::reduction(*joined.kernel));
+          });
+    }
+  }
+
+  // The signatures come first: after a mismatch the rest may never finish.
+  bool test() override {
+    for (; finished_ < pending_.size(); ++finished_) {
+      int flag = 0;
+      mpi::Status status;
+      mpi::Test(&pending_[finished_], &flag, &status);
+      if (!flag) return false;
+      if (signatures_[0] != ~signatures_[1]) {
+        throw Error("mismatch: the ranks started different calls. This one started ", what, " at ",
+                    site);
+      }
+    }
+    return true;
+  }
+
+  mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const Kernel& kernel = *parts_[i].kernel;
+      const std::size_t bytes = results[i].bytes;
+      const Buffer narrow = kernel.widen ? allocate(bytes) : nullptr;
+      std::byte* const result = narrow ? narrow.get() : parts_[i].data();
+      if (kernel.finish) kernel.finish(result, parts_[i].data(), size_, bytes / kernel.width);
+      copy(results[i].data, result, bytes);
+    }
+    return {};
+  }
+
+ private:
+  // The leaves that one kernel reduces, end to end.
+  struct Joined {
+    const Kernel* kernel = nullptr;
+    std::size_t bytes = 0;
+    Buffer buffer;
+  };
+  struct Part {
+    const Kernel* kernel;
+    const Joined* joined;
+    std::size_t offset;
+    std::byte* data() const { return joined->buffer.get() + offset; }
+  };
+
+  static void load(const Part& part, const Leaf& leaf, const Copy& copy) {
+    if (!part.kernel->widen) return copy(part.data(), leaf.in, leaf.row_bytes);
+    const Buffer narrow = allocate(leaf.row_bytes);
+    copy(narrow.get(), leaf.in, leaf.row_bytes);
+    part.kernel->widen(part.data(), narrow.get(), leaf.row_bytes / part.kernel->width);
+  }
+
+  void start(const Communicator& comm, void* data, int count, mpi::Reduction reduction) {
+    mpi::Iallreduce(mpi::constants.in_place, data, count, reduction.type, reduction.op,
+                    comm.group.comm, &pending_.emplace_back());
+  }
+
+  int size_;
+  std::map<std::pair<Operator, Element>, Joined> joined_;
+  std::vector<Part> parts_;
+  std::int64_t signatures_[2];  // the largest, and the complement of the smallest
+  std::vector<mpi::Handle> pending_;
+  std::size_t finished_ = 0;
+};
+
+// Never destroyed: MPI may use a request's memory until it shuts down.
+auto& table = *new std::map<std::int64_t, std::unique_ptr<Request>>;
+auto& detached = *new std::vector<std::unique_ptr<Request>>;
+std::int64_t next_id = 1;  // so that zeros are no request
+
+std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
+
+}  // namespace
+
+std::unique_ptr<Request> send(const Communicator& comm, const Call& call,
+                              std::span<const Span> leaves, mpi::Envelope to, const Copy& copy) {
+  if (to.peer == mpi::constants.proc_null) leaves = {};
+  std::size_t bytes = 0;
+  for (const Span& leaf : leaves) bytes += leaf.bytes;
+  Buffer buffer = allocate(bytes);
+  std::byte* at = buffer.get();
+  for (const Span& leaf : leaves) {
+    copy(at, leaf.data, leaf.bytes);
+    at += leaf.bytes;
+  }
+  return std::make_unique<Messaging>(comm, call, mpi::Transfer::kSend, std::move(buffer), bytes,
+                                     to);
+}
+
+std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
+                                 std::vector<std::size_t> leaf_bytes, mpi::Envelope from) {
+  const std::size_t bytes = std::accumulate(leaf_bytes.begin(), leaf_bytes.end(), std::size_t{0});
+  auto request = std::make_unique<Messaging>(comm, call, mpi::Transfer::kReceive, allocate(bytes),
+                                             bytes, from);
+  request->result_bytes = std::move(leaf_bytes);
+  return request;
+}
+
+std::unique_ptr<Request> allreduce(const Communicator& comm, const Call& call,
+                                   std::span<const Leaf> leaves, const Copy& copy) {
+  return std::make_unique<Reducing>(comm, call, leaves, copy);
+}
+
+std::int64_t add(std::unique_ptr<Request> request) {
+  table[next_id] = std::move(request);
+  return next_id++;
+}
+
+Request& find(std::int64_t id) {
+  const auto found = table.find(id);
+  if (found != table.end()) return *found->second;
+  if (0 < id && id < next_id)
+    throw Refusal("this request has already been waited for; wait only once");
+  throw Refusal("this request was not started by isend, irecv or iallreduce in this process");
+}
+
+std::unique_ptr<Request> take(std::int64_t id) {
+  find(id);
+  return std::move(table.extract(id).mapped());
+}
+
+void detach(std::unique_ptr<Request> request) {
+  detached.push_back(std::move(request));
+  std::erase_if(detached, [](const auto& other) { return other->test(); });
+}
+
+std::vector<std::string> outstanding(std::int64_t comm_id) {
+  std::vector<std::string> found;
+  for (const auto& [id, request] : table) {
+    if (request->comm_id == comm_id) found.push_back(describe(*request));
+  }
+  return found;
+}
+
+std::vector<std::string> abandon() {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  std::vector<std::string> found;
+  for (auto& [id, request] : table) {
+    found.push_back(describe(*request));
+    try {
+      request->cancel();
+      Wait wait(Wait::kForMessage);
+      while (!request->test() && std::chrono::steady_clock::now() < deadline) wait.pause();
+    } catch (const Error&) {  // already reported, or of interest to nobody
+    }
+    detached.push_back(std::move(request));
+  }
+  table.clear();
+  return found;
+}
+
+}  // namespace mpijax::requests
