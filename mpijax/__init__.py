@@ -6,22 +6,50 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import random
+from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
 from .autodiff import grad, replicated, value_and_grad
-from .collectives import allreduce, barrier, bcast
+from .collectives import (
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    bcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scan,
+    scatter,
+)
 from .comm import Comm, local_rank, rank, size, synchronize, world
 from .config import config
 from .logspace import log_softmax, logmeanexp, logsumexp, softmax
+from .p2p import recv, send, sendrecv, shift
+from .ragged import allgatherv, alltoallv, gatherv, scatterv
 from .reductions import max, mean, min, sum, var
+from .requests import Request, iallreduce, irecv, isend, wait_all
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
     "Comm",
+    "Request",
+    "Status",
+    "allgather",
+    "allgatherv",
     "allreduce",
+    "alltoall",
+    "alltoallv",
     "barrier",
     "bcast",
     "config",
+    "gather",
+    "gatherv",
     "grad",
+    "iallreduce",
+    "irecv",
+    "isend",
     "local_rank",
     "log_softmax",
     "logmeanexp",
@@ -31,12 +59,22 @@ __all__ = [
     "min",
     "random",
     "rank",
+    "recv",
+    "reduce",
+    "reduce_scatter",
     "replicated",
+    "scan",
+    "scatter",
+    "scatterv",
+    "send",
+    "sendrecv",
+    "shift",
     "size",
     "softmax",
     "sum",
     "synchronize",
     "value_and_grad",
     "var",
+    "wait_all",
     "world",
 ]

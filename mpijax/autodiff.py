@@ -8,24 +8,17 @@ import jax
 import numpy as np
 
 from ._core import operations
-from ._core.jax_internals import EFFECT, is_eager, pass_token
+from ._core.jax_internals import is_eager
 from ._core.leaves import PyTree, is_inexact, label
-from ._core.plan import Plan
 from ._core.primitive import Operation, plan_for
 from .collectives import allreduce
 from .comm import CommLike, resolve
 
-
-def _lower_identity(_: Operation, ctx: Any, *operands: Any, plan: Plan) -> Sequence[Any]:
-    pass_token(ctx, ctx.tokens_in.get(EFFECT))
-    return operands
-
-
 # It has the effect, though it sends nothing, so that no rank's transpose is dropped as unused.
 _replicated = Operation(
     "replicated",
-    transpose=lambda plan, cotangents: operations.allreduce.bind(plan.using("mean"), cotangents),
-    lower=_lower_identity,
+    transpose=lambda plan, cts, _: operations.allreduce.bind(plan.using("mean"), cts),
+    lower=lambda _, ctx, operands, token, plan: (operands, token),
 )
 
 

@@ -1,44 +1,245 @@
-"""Collective operations."""
+"""Collective operations. In the examples, ``a | b`` is rank 0's value, then rank 1's."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from ._core import checks, operations, operators
+from ._core import blanks, checks, operations, operators
 from ._core.dispatch import public
-from ._core.leaves import PyTree, as_arrays
+from ._core.leaves import PyTree, as_arrays, check_arrays, widened
 from ._core.plan import Plan
 from ._core.primitive import Operation, plan_for
+from ._core.reducing import fold, is_function, reduce_with
 from .comm import CommLike, resolve
 
 
-def reduce_with(operation: Operation, plan: Plan, x: PyTree, op: Any) -> PyTree:
-    """Runs a reduction with a named operator."""
-    name = operators.name_of(op)
-    leaves = jax.tree.leaves(x)
-    for leaf in leaves:
-        operators.check_dtype(name, leaf)
-    plan = plan.replace(ops=(operators.LOGICAL.get(name, name),) * len(leaves))
-    if name not in operators.LOGICAL:
-        return operation(plan, x)
-    truths = operation(plan, jax.tree.map(lambda leaf: leaf.astype(bool), x))
-    return jax.tree.map(lambda truth, leaf: truth.astype(leaf.dtype), truths, x)
+def _as_row(x: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: lax.expand_dims(leaf, [0]), x)
+
+
+def _only_row(rows: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: lax.squeeze(leaf, [0]), rows)
+
+
+def _split(leaf: Array, size: int, axis: int, tiled: bool, argument: str = "axis") -> Array:
+    """One row for each rank."""
+    axis = checks.axis_in(axis, argument, leaf.ndim)
+    length = leaf.shape[axis]
+    if length % size if tiled else length != size:
+        raise ValueError(
+            f"mpijax: {argument}={axis} of x has length {length}, but must have "
+            f"{'a multiple of ' if tiled else ''}the number of ranks, {size}. "
+            "Equal parts need tiled=True, and unequal ones scatterv or alltoallv."
+        )
+    if tiled:
+        leaf = leaf.reshape(*leaf.shape[:axis], size, length // size, *leaf.shape[axis + 1 :])
+    return jnp.moveaxis(leaf, axis, 0)
+
+
+def _join(rows: Array, axis: int, tiled: bool, argument: str = "axis") -> Array:
+    """The ranks' rows, stacked or concatenated."""
+    axis = checks.axis_in(axis, argument, rows.ndim - bool(tiled))
+    stacked = jnp.moveaxis(rows, 0, axis)
+    if not tiled:
+        return stacked
+    shape = stacked.shape
+    return stacked.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+
+
+def _remark(x: PyTree, tiled: bool, stacks: bool = False, **axes: int) -> str:
+    """The arguments as the ranks compare them. Checking now keeps a bad one from communicating."""
+    parts = []
+    for name, axis in axes.items():
+        ndims = [leaf.ndim + (stacks and not tiled) for leaf in jax.tree.leaves(x)]
+        counted = sorted({checks.axis_in(axis, name, ndim) for ndim in ndims})
+        parts += [f"{name}={each}" for each in counted if each]
+    return ", ".join(parts + ["tiled"] * bool(tiled))
+
+
+def _move_for(op: Any, operation: Operation, plan: Plan, rows: PyTree) -> PyTree:
+    """Brings together the rows that a function is to fold."""
+    remark = ", ".join(filter(None, [plan.remark, f"op={getattr(op, '__name__', 'a function')}"]))
+    return operation(plan.replace(remark=remark), rows)
 
 
 @public("op")
 def allreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> PyTree:
     """Combines the ranks' ``x`` element by element, and gives every rank the same bits.
 
-    With ``x = [1, 2] | [3, 4]`` on two ranks, both get ``[4, 6]``.
+    ``allreduce([1, 2] | [3, 4])`` is ``[4, 6]`` on both.
     """
-    return reduce_with(operations.allreduce, plan_for("allreduce", comm), as_arrays(x), op)
+    plan, x = plan_for("allreduce", comm), as_arrays(x)
+    if not is_function(op):
+        return reduce_with(operations.allreduce.bind, plan, x, op)
+    return jax.tree.map(
+        functools.partial(fold, op), _move_for(op, operations.allgather, plan, _as_row(x))
+    )
+
+
+@blanks.with_lazy_zeros
+@public("op", "root")
+def reduce(x: PyTree, op: Any = "sum", root: int = 0, *, comm: CommLike = None) -> PyTree:
+    """Like ``allreduce``, for the root alone. ``reduce(1 | 2)`` is ``3 | 0``."""
+    plan, x = plan_for("reduce", comm, root=root), as_arrays(x)
+    if not is_function(op):
+        return reduce_with(operations.reduce.bind, plan, x, op)
+    return jax.tree.map(
+        lambda rows: fold(op, rows) if len(rows) else blanks.zeros_from(rows, rows.shape[1:]),
+        _move_for(op, operations.gather, plan, _as_row(x)),
+    )
 
 
 @public("root")
 def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Gives every rank the root's ``x``. The others pass any values of the same shape and dtype."""
-    root = checks.member(root, "root", resolve(comm))
     return operations.bcast(plan_for("bcast", comm, root=root), as_arrays(x))
+
+
+@public("axis", "tiled")
+def allgather(x: PyTree, *, axis: int = 0, tiled: bool = False, comm: CommLike = None) -> PyTree:
+    """Stacks the ranks' ``x`` along a new ``axis``, or with ``tiled`` concatenates them along it.
+
+    ``allgather([1, 2] | [3, 4])`` is ``[[1, 2], [3, 4]]`` on both.
+    """
+    x = as_arrays(x)
+    plan = plan_for("allgather", comm, remark=_remark(x, tiled, stacks=True, axis=axis))
+    return jax.tree.map(
+        lambda rows: _join(rows, axis, tiled), operations.allgather(plan, _as_row(x))
+    )
+
+
+@blanks.with_lazy_zeros
+@public("root", "axis", "tiled")
+def gather(
+    x: PyTree, root: int = 0, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
+) -> PyTree:
+    """Like ``allgather``, for the root alone. The others get zeros, which are free unless used."""
+    x = as_arrays(x)
+    plan = plan_for("gather", comm, root=root, remark=_remark(x, tiled, stacks=True, axis=axis))
+    join = functools.partial(_join, axis=axis, tiled=tiled)
+
+    def finish(rows: Array) -> Any:
+        if plan.comm.rank == plan.root:
+            return join(rows)
+        whole = jax.ShapeDtypeStruct((plan.comm.size, *rows.shape[1:]), rows.dtype)
+        return blanks.zeros_from(rows, jax.eval_shape(join, whole).shape)
+
+    return jax.tree.map(finish, operations.gather(plan, _as_row(x)))
+
+
+def scatter_rows(plan: Plan, rows: PyTree) -> PyTree:
+    if plan.comm.rank != plan.root:
+        rows = jax.tree.map(lambda leaf: lax.slice_in_dim(leaf, 0, 0), rows)
+    return operations.scatter(plan, rows)
+
+
+@public("root", "axis", "tiled")
+def _scatter(x: PyTree, root: int, axis: int, tiled: bool, *, comm: CommLike) -> PyTree:
+    x = blanks.thaw(x, "x")
+    plan = plan_for("scatter", comm, root=root, remark=_remark(x, tiled, axis=axis))
+    rows = jax.tree.map(lambda leaf: _split(leaf, plan.comm.size, axis, tiled), x)
+    return _only_row(scatter_rows(plan, rows))
+
+
+def root_operand(x: PyTree, root: int, comm: CommLike) -> PyTree:
+    """``x`` as an argument of a jitted call. Only off the root may it be a mere shape."""
+    if checks.integer(root, "root") != resolve(comm).rank:
+        return blanks.freeze(x)
+    check_arrays(x, "the root's x")
+    return x
+
+
+def scatter(
+    x: PyTree, root: int = 0, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
+) -> PyTree:
+    """Gives rank i entry i along ``axis`` of the root's ``x``, or with ``tiled`` the i-th part.
+
+    All ranks pass the root's shape; off the root a ``jax.ShapeDtypeStruct`` will do.
+    """
+    return _scatter(root_operand(x, root, comm), root, axis, tiled, comm=comm)
+
+
+@public("op", "axis", "tiled")
+def reduce_scatter(
+    x: PyTree, op: Any = "sum", *, axis: int = 0, tiled: bool = False, comm: CommLike = None
+) -> PyTree:
+    """Reduces, and gives rank i entry i along ``axis``, or with ``tiled`` the i-th part.
+
+    ``reduce_scatter([1, 2] | [3, 4])`` is ``4 | 6``.
+    """
+    x = as_arrays(x)
+    plan = plan_for("reduce_scatter", comm, remark=_remark(x, tiled, axis=axis))
+    rows = jax.tree.map(lambda leaf: _split(leaf, plan.comm.size, axis, tiled), x)
+    if not is_function(op):
+        return _only_row(reduce_with(operations.reduce_scatter.bind, plan, rows, op))
+    return jax.tree.map(functools.partial(fold, op), _move_for(op, operations.alltoall, plan, rows))
+
+
+@public("split_axis", "concat_axis", "tiled")
+def alltoall(
+    x: PyTree,
+    *,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    tiled: bool = False,
+    comm: CommLike = None,
+) -> PyTree:
+    """Sends part i along ``split_axis`` to rank i, and joins what arrives along ``concat_axis``.
+
+    ``alltoall([1, 2] | [3, 4])`` is ``[1, 3] | [2, 4]``. The axes are as in ``jax.lax.all_to_all``.
+    """
+    x = as_arrays(x)
+    remark = _remark(x, tiled, split_axis=split_axis, concat_axis=concat_axis)
+    plan = plan_for("alltoall", comm, remark=remark)
+    rows = jax.tree.map(
+        lambda leaf: _split(leaf, plan.comm.size, split_axis, tiled, "split_axis"), x
+    )
+    arrived = operations.alltoall(plan, rows)
+    return jax.tree.map(lambda leaf: _join(leaf, concat_axis, tiled, "concat_axis"), arrived)
+
+
+@public("op", "exclusive")
+def scan(
+    x: PyTree,
+    op: Any = "sum",
+    *,
+    exclusive: bool = False,
+    identity: Any = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """Gives rank i the reduction over ranks 0 to i, or with ``exclusive`` over ranks 0 to i - 1.
+
+    ``scan(1 | 2 | 3)`` is ``1 | 3 | 6``. An exclusive scan gives rank 0 the operator's identity,
+    which for a function must be passed as ``identity``.
+    """
+    plan, x = plan_for("scan", comm, exclusive=bool(exclusive)), as_arrays(x)
+    count = plan.comm.rank + (not exclusive)
+    if is_function(op):
+        if exclusive and identity is None:
+            raise ValueError("mpijax: an exclusive scan with a function as op needs identity=")
+
+        def prefix(rows: Array) -> Array:
+            if count:
+                return fold(op, rows[:count])
+            return jnp.where(False, rows[0], jnp.asarray(identity, rows.dtype))
+
+        return jax.tree.map(prefix, _move_for(op, operations.allgather, plan, _as_row(x)))
+    if isinstance(op, str) and op == "mean":
+        jax.tree.map(functools.partial(operators.check_dtype, op), x)
+        totals = reduce_with(
+            operations.scan.bind, plan.replace(remark="mean"), jax.tree.map(widened, x), "sum"
+        )
+        return jax.tree.map(
+            lambda total, leaf: (total / max(count, 1)).astype(leaf.dtype), totals, x
+        )
+    prefixes, name = reduce_with(operations.scan.bind, plan, x, op), operators.name_of(op)
+    if count:
+        return prefixes
+    # Added to the zeros that rank 0 gets, so that its result still depends on its operand.
+    return jax.tree.map(lambda y: y + lax.full_like(y, operators.identity(name, y.dtype)), prefixes)
 
 
 @public()

@@ -2,13 +2,16 @@
 
 import atexit
 import ctypes
+import sys
 import zlib
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
 
 import jax
 
 from . import _native
-from ._core import queue, runtime
+from ._core import checks, queue, runtime, sites
+from ._core.jax_internals import is_eager
 from ._core.mpi import MPI
 
 
@@ -16,7 +19,14 @@ from ._core.mpi import MPI
 class Comm:
     """A group of ranks that communicate.
 
-    A ``Comm`` can be passed to a jitted function, as an ordinary or as a static argument.
+    ``Comm(mpi4py_comm)`` is collective, and makes a private duplicate. A ``Comm`` compares by
+    identity, and can be passed to a jitted function as an ordinary or a static argument.
+
+    Attributes:
+        rank: This process's number in the group.
+        size: The number of ranks.
+        local_rank: This process's number among the group's ranks on its node.
+        mpi: The mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
     """
 
     rank: int
@@ -25,38 +35,136 @@ class Comm:
     mpi: MPI.Intracomm
     _id: int
 
-    @classmethod
-    def _wrap(cls, mpi: MPI.Intracomm) -> "Comm":
-        """Registers ``mpi``, without communicating."""
-        self = object.__new__(cls)
+    def __init__(self, mpi4py_comm: "MPI.Intracomm | Comm") -> None:
+        parent = mpi4py_comm.mpi if isinstance(mpi4py_comm, Comm) else mpi4py_comm
+        _check_mpi4py(parent)
+        _wait_outside_trace("Comm()")
+        self._adopt(parent.Dup())
+
+    def _register(self, mpi: MPI.Intracomm) -> Self:
+        """Communicates nothing. The entry lasts as long as the MPI communicator."""
         self.mpi, self.rank, self.size = mpi, mpi.rank, mpi.size
-        self._register()
+        group = mpi.Get_group()
+        self._members = group.Translate_ranks(None, _world_group)
+        group.Free()
+        nodes = [-1 if m == MPI.UNDEFINED else _placements[m].node for m in self._members]
+        self.local_rank = nodes[: self.rank].count(nodes[self.rank])
+        self._layout = zlib.crc32(repr((self.rank, self._members)).encode())
+        self._programs: dict[Any, Any] = {}  # compiled eager calls
+        handle = ctypes.c_int64(mpi.handle).value
+        self._id = _native.add_communicator(handle, self.rank, nodes, self._layout)
+        _live[self._id] = self
+        mpi.Set_attr(_WRAPPER, self)
         return self
 
-    def _register(self) -> None:
-        group = self.mpi.Get_group()
-        members = group.Translate_ranks(None, _world_group)
-        group.Free()
-        nodes = [-1 if member == MPI.UNDEFINED else _placements[member].node for member in members]
-        self.local_rank = nodes[: self.rank].count(nodes[self.rank])
-        self._layout = zlib.crc32(repr((self.rank, members)).encode())
-        self._programs: dict[Any, Any] = {}  # compiled eager calls
-        handle = ctypes.c_int64(self.mpi.handle).value
-        self._id = _native.add_communicator(handle, self.rank, nodes, self._layout)
+    def _adopt(self, mpi: MPI.Intracomm) -> Self:
+        mpi.Set_errhandler(MPI.ERRORS_RETURN)
+        self._register(mpi)._meet("Comm()")
+        return self
+
+    def _release(self) -> None:
+        if self._id in _live:
+            queue.drain()
+            del _live[self._id]
+            self._programs.clear()
+            _native.remove_communicator(self._id)
+
+    def _meet(self, what: str) -> None:
+        """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
+        _wait_outside_trace(what)
+        _native.meet(resolve(self)._id, what, sites.caller())
+
+    def _split(self, what: str, color: int | None, key: int) -> "Comm | None":
+        self._meet(what)
+        mpi = self.mpi.Split(MPI.UNDEFINED if color is None else color, key)
+        return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi))
+
+    def split(self, color: int | None, key: int = 0) -> "Comm | None":
+        """Collective. Groups the ranks of equal ``color``, ordered by ``key`` and then by rank.
+
+        A rank whose ``color`` is None joins no group, and gets None.
+        """
+        if color is not None:
+            color = checks.within(color, "color", 0, 2**31)
+        return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31))
+
+    def group(self, ranks: Sequence[int]) -> "Comm | None":
+        """Collective, with the same ``ranks`` everywhere. New rank i is ``ranks[i]``.
+
+        The other ranks get None.
+        """
+        ranks = [checks.member(rank, "ranks", self.size) for rank in ranks]
+        if len(set(ranks)) != len(ranks):
+            raise ValueError(f"mpijax: ranks={ranks} names a rank twice")
+        color, key = (0, ranks.index(self.rank)) if self.rank in ranks else (None, 0)
+        return self._split(f"group({ranks})", color, key)
+
+    def to_world(self, rank: int) -> int:
+        """The world rank of this communicator's ``rank``."""
+        return self._members[checks.member(rank, "rank", self.size)]
+
+    def from_world(self, rank: int) -> int | None:
+        """This communicator's rank for the world's ``rank``, or None if that is no member."""
+        rank = checks.member(rank, "rank", _world.size)
+        return self._members.index(rank) if rank in self._members else None
+
+    def free(self) -> None:
+        """Collective. Releases the communicator and its shared memory. Later use is an error."""
+        if self is _world:
+            raise ValueError("mpijax: the world communicator cannot be freed")
+        if self._id not in _live:
+            return
+        _wait_outside_trace("free()")
+        if pending := _native.outstanding_requests(self._id):
+            raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
+        self.mpi.Free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"Comm(id={self._id}, rank={self.rank}, size={self.size})"
 
 
-CommLike: TypeAlias = Comm | None
+CommLike: TypeAlias = Comm | MPI.Intracomm | None
+
+
+def _wait_outside_trace(what: str) -> None:
+    if not is_eager():
+        raise RuntimeError(
+            f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
+            "alone. Call it outside, and pass the communicator in."
+        )
+    queue.drain()
+
+
+def _check_mpi4py(comm: Any) -> None:
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        raise ValueError("mpijax: comm is COMM_NULL: it has been freed, or this rank is no member")
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(
+            f"mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator, not {comm!r}"
+        )
 
 
 def resolve(comm: CommLike) -> Comm:
-    """The communicator that a ``comm=`` argument stands for."""
+    """The live communicator that a ``comm=`` argument stands for."""
     if comm is None:
-        return _world
+        comm = _world
+    if not _live:
+        raise RuntimeError("mpijax: MPI has been finalized")
     if not isinstance(comm, Comm):
-        raise TypeError(f"comm must be an mpijax.Comm or None, not {comm!r}")
+        _check_mpi4py(comm)
+        wrapper: Any = comm.Get_attr(_WRAPPER)
+        return wrapper or Comm.__new__(Comm)._register(comm)
+    if comm._id not in _live:
+        raise ValueError(f"mpijax: comm is communicator {comm._id}, which has been freed")
     return comm
 
 
@@ -67,34 +175,47 @@ def world() -> Comm:
 
 def rank(*, comm: CommLike = None) -> int:
     """The rank of this process, from 0."""
-    return resolve(comm).rank
+    return (_world if comm is None else resolve(comm)).rank
 
 
 def size(*, comm: CommLike = None) -> int:
     """The number of ranks, which is 1 without a launcher."""
-    return resolve(comm).size
+    return (_world if comm is None else resolve(comm)).size
 
 
 def local_rank(*, comm: CommLike = None) -> int:
     """The rank of this process among those on its node."""
-    return resolve(comm).local_rank
+    return (_world if comm is None else resolve(comm)).local_rank
 
 
 def synchronize() -> None:
-    """Waits until all calls that this process has queued are done. It is not a barrier."""
+    """Waits until all calls that this process has queued are done. It is not a barrier.
+
+    Call it before using mpi4py on a communicator that jitted code also uses.
+    """
     queue.finish()
 
 
-def _before_finalize(*_: Any) -> None:
+def _finish_work() -> None:
     queue.drain()
-    _native.remove_communicator(_world._id)
+    for request in _native.abandon_requests():
+        print(f"mpijax: rank {_world.rank} never waited for {request}", file=sys.stderr)
 
 
+def _before_finalize(*_: Any) -> None:
+    _finish_work()
+    for comm in list(_live.values()):
+        comm._release()
+
+
+_live: dict[int, Comm] = {}
 _mpi_world, _placements = runtime.start()
 _world_group = _mpi_world.Get_group()
-_world = Comm._wrap(_mpi_world)
-_native.route(_world._id)
+# MPI deletes a communicator's attributes when it is freed, whoever frees it.
+_WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
+_world = Comm.__new__(Comm)._register(_mpi_world)
+_native.meet(_world._id, "import mpijax", sites.caller())
 
-atexit.register(queue.drain)
-# MPI_Finalize begins by deleting the attributes of COMM_SELF.
+atexit.register(_finish_work)
+# MPI_Finalize begins by deleting those of COMM_SELF.
 MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)

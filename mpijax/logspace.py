@@ -8,8 +8,8 @@ from jax import Array
 
 from ._core import summaries
 from ._core.dispatch import public
-from ._core.leaves import PyTree, as_arrays
-from ._core.samples import Axis, Samples, float_dtype, per_leaf, samples_of, summarise, widened
+from ._core.leaves import PyTree, as_arrays, float_dtype, widened
+from ._core.samples import Axis, Samples, per_leaf, samples_of, summarise
 from ._core.summaries import LogSum, LogSumResult
 from .comm import CommLike
 

@@ -9,16 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ._core import operations, operators
 from ._core.dispatch import public
-from ._core.leaves import PyTree, is_inexact
-from ._core.plan import Phase, Plan
+from ._core.leaves import PyTree, float_dtype, is_inexact, widened
+from ._core.plan import Plan
 from ._core.primitive import plan_for
-from ._core.samples import Axis, Samples, float_dtype, samples_of, summarise, widened
+from ._core.reducing import reduce_with
+from ._core.samples import Axis, Samples, samples_of, summarise
+from ._core.slopes import ties
 from ._core.summaries import Axes, Spread, SpreadResult, Total
-from .collectives import reduce_with
 from .comm import CommLike
 
 
@@ -109,7 +111,9 @@ def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
 def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(x)
     local = [_local_extreme(plan.name, leaf, a) for leaf, a in zip(leaves, axes, strict=True)]
-    return reduce_with(operations.allreduce, plan, jax.tree.unflatten(structure, local), plan.name)
+    return reduce_with(
+        operations.allreduce.bind, plan, jax.tree.unflatten(structure, local), plan.name
+    )
 
 
 @_extremes.defjvp
@@ -118,19 +122,15 @@ def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: An
     results = _extremes(plan, axes, *primals)
     extremes, structure = jax.tree.flatten(results)
     leaves, dots = jax.tree.leaves(primals), jax.tree.leaves(tangents)
-    counts, sums = {}, {}
-    for i, leaf in enumerate(leaves):
-        if is_inexact(leaf):
-            found = operations.ties(leaf, jnp.expand_dims(extremes[i], axes[i]))
-            counts[i], sums[i] = jnp.sum(found, axes[i]), jnp.sum(found * dots[i], axes[i])
-    counts = reduce_with(operations.allreduce, plan, counts, "sum")
-    sums = reduce_with(operations.allreduce, plan.replace(phase=Phase.TANGENT), sums, "sum")
-    out = [
-        (sums[i] / jnp.maximum(counts[i], 1)).astype(y.dtype)
-        if i in sums
-        else jnp.zeros(y.shape, jax.dtypes.float0)
-        for i, y in enumerate(extremes)
-    ]
+    moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+    found = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in moving}
+    plan = plan.replace(labels=("",) * len(moving)).using("sum")
+    counts = operations.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
+    sums = [jnp.sum(found[i] * dots[i], axes[i]) for i in moving]
+    sums = operations.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
+    out: list[Any] = [np.zeros(y.shape, jax.dtypes.float0) for y in extremes]
+    for i, total, count in zip(moving, sums, counts, strict=True):
+        out[i] = (total / jnp.maximum(count, 1)).astype(extremes[i].dtype)
     return results, jax.tree.unflatten(structure, out)
 
 

@@ -3,8 +3,6 @@
 import operator
 from typing import Any
 
-from ..comm import Comm
-
 
 def integer(value: Any, argument: str) -> int:
     try:
@@ -17,13 +15,16 @@ def integer(value: Any, argument: str) -> int:
     )
 
 
-def member(rank: Any, argument: str, comm: Comm) -> int:
-    if not 0 <= (rank := integer(rank, argument)) < comm.size:
+def within(value: Any, argument: str, low: int, end: int, fault: str = "out of range") -> int:
+    if not low <= (value := integer(value, argument)) < end:
         raise ValueError(
-            f"mpijax: {argument}={rank} is not a rank of this communicator; "
-            f"pass a number from 0 to {comm.size - 1}"
+            f"mpijax: {argument}={value} is {fault}; pass a number from {low} to {end - 1}"
         )
-    return rank
+    return value
+
+
+def member(rank: Any, argument: str, size: int) -> int:
+    return within(rank, argument, 0, size, "not a rank of this communicator")
 
 
 def axis_in(axis: Any, argument: str, ndim: int) -> int:

@@ -83,9 +83,12 @@ def _dispatch(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 _tracing_eager_call = contextvars.ContextVar("tracing_eager_call", default=False)
 
 
+in_eager_call = _tracing_eager_call.get
+
+
 def site() -> str:
     """The source line for a call that is being traced."""
-    return "" if _tracing_eager_call.get() else sites.caller()
+    return "" if in_eager_call() else sites.caller()
 
 
 def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[..., Any]:
@@ -122,6 +125,14 @@ def run_now(
     return result
 
 
+def _is_hashable(*values: Any) -> bool:
+    try:
+        hash(values)
+    except TypeError:
+        return False
+    return True
+
+
 def public(*static_names: str) -> Callable[[Function], Function]:
     """Makes an eager call of the function one compiled program. ``comm`` is always static."""
 
@@ -136,9 +147,7 @@ def public(*static_names: str) -> Callable[[Function], Function]:
             arguments = dict(**dict(zip(positional, args, strict=False)), **kwargs)
             static = {name: arguments.pop(name) for name in static_names if name in arguments}
             comm = static["comm"] = resolve(arguments.pop("comm", None))
-            try:
-                hash(tuple(static.values()))
-            except TypeError:  # then each primitive is compiled on its own
+            if not _is_hashable(*static.values()):  # then each primitive is compiled on its own
                 return function(*args, **kwargs)
             return run_now(function, comm, static, arguments, sites.caller())
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax._src import core, dispatch, effects
 from jax._src.interpreters import batching, mlir
-from jax._src.lax.control_flow import loops
+from jax._src.lax.control_flow import conditionals, loops
 
 
 class Communication(effects.Effect):
@@ -84,4 +84,30 @@ def _keep_calls_inside_scans() -> None:
     loops._scan_known_hoisting = hoist_unless_communicating
 
 
+def _refuse_batched_predicates() -> None:
+    """vmap runs every branch for every lane, and forgets finished lanes in an effectful test."""
+    batch_cond = batching.fancy_primitive_batchers[conditionals.cond_p]
+    evaluate_while = loops.while_p.abstract_eval
+
+    def batch_cond_checked(batch: Any, operands: Any, axes: Any, **params: Any) -> Any:
+        if axes[0] is not None and any(EFFECT in branch.effects for branch in params["branches"]):
+            raise NotImplementedError(
+                "mpijax: a cond whose predicate is batched by vmap cannot communicate. Make the "
+                "call outside the cond and choose with jnp.where, or use jax.lax.map for vmap."
+            )
+        return batch_cond(batch, operands, axes, **params)
+
+    def evaluate_while_checked(*avals: Any, cond_jaxpr: Any, **params: Any) -> Any:
+        if cond_jaxpr.out_avals[0].shape and EFFECT in cond_jaxpr.effects:
+            raise NotImplementedError(
+                "mpijax: a while_loop predicate that is batched by vmap cannot communicate. "
+                "Compute it in the loop's body and carry it, or use jax.lax.map for vmap."
+            )
+        return evaluate_while(*avals, cond_jaxpr=cond_jaxpr, **params)
+
+    batching.fancy_primitive_batchers[conditionals.cond_p] = batch_cond_checked
+    loops.while_p.def_effectful_abstract_eval(evaluate_while_checked)
+
+
 _keep_calls_inside_scans()
+_refuse_batched_predicates()

@@ -1,8 +1,8 @@
 """Turns pytrees into the plain arrays that the handlers take, and back."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,19 @@ def is_inexact(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
+def float_dtype(dtype: Any) -> Any:
+    """The dtype of ``jnp.mean``'s result."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.dtype(dtype)
+    return jnp.dtype(jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32)
+
+
+def widened(x: Array) -> Array:
+    """``x`` as floats of at least 32 bits."""
+    dtype = float_dtype(x.dtype)
+    return x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
+
+
 def _wire_dtype(dtype: Any) -> Any:
     """XLA may pack elements of less than a byte, so they travel in a type that holds them all."""
     if dtype == jnp.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8:
@@ -49,32 +62,53 @@ def _wire_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.int8 if jnp.issubdtype(dtype, jnp.integer) else jnp.bfloat16)
 
 
+def _encode(leaf: Array, as_truths: bool) -> Array:
+    if is_key(leaf):
+        return jax.random.key_data(leaf)
+    wire = jnp.dtype(bool) if as_truths else _wire_dtype(leaf.dtype)
+    return leaf if wire == leaf.dtype else leaf.astype(wire)
+
+
+def _decode(array: Array, dtype: Any) -> Array:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array, dtype=dtype)
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+class Form(NamedTuple):
+    """What it takes to rebuild a pytree from the arrays that travelled."""
+
+    structure: Any
+    dtypes: tuple[Any, ...]
+
+    def rebuild(self, arrays: Sequence[Array]) -> PyTree:
+        leaves = [_decode(*pair) for pair in zip(arrays, self.dtypes, strict=True)]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
 class Leaves:
     """The leaves of a pytree of arrays, as they travel."""
 
-    def __init__(self, tree: PyTree) -> None:
-        with_paths, self._structure = jax.tree.flatten_with_path(tree)
-        self.arrays: list[Array] = []
-        self._decoders: list[Callable[[Array], Array] | None] = []
-        labels = []
-        for path, leaf in with_paths:
-            array, decoder = self._encode(leaf)
-            self.arrays.append(array)
-            self._decoders.append(decoder)
-            labels.append(f"{label(path)} {leaf.dtype} as".strip() if decoder else label(path))
-        self.labels = tuple(labels)
-
-    @staticmethod
-    def _encode(leaf: Array) -> tuple[Array, Callable[[Array], Array] | None]:
-        if is_key(leaf):
-            impl = jax.random.key_impl(leaf)
-            return jax.random.key_data(leaf), lambda data: jax.random.wrap_key_data(data, impl=impl)
-        if (wire := _wire_dtype(leaf.dtype)) != leaf.dtype:
-            return leaf.astype(wire), lambda array: array.astype(leaf.dtype)
-        return leaf, None
-
-    def rebuild(self, arrays: Sequence[Array]) -> PyTree:
-        pairs = zip(self._decoders, arrays, strict=True)
-        return jax.tree.unflatten(
-            self._structure, [decode(a) if decode else a for decode, a in pairs]
+    def __init__(self, tree: PyTree, as_truths: bool = False) -> None:
+        with_paths, structure = jax.tree.flatten_with_path(tree)
+        self.form = Form(structure, tuple(leaf.dtype for _, leaf in with_paths))
+        self.arrays = [_encode(leaf, as_truths) for _, leaf in with_paths]
+        self.labels = tuple(
+            label(path) if array is leaf else f"{label(path)} {leaf.dtype} as"
+            for (path, leaf), array in zip(with_paths, self.arrays, strict=True)
         )
+
+
+def as_control(value: Any, argument: str, shape: tuple[int, ...]) -> Array:
+    """Integers that a handler reads: int32 or int64, with no value wrapped into a valid one."""
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape != shape:
+        raise TypeError(
+            f"mpijax: {argument} must be integers of shape {shape}, not {jax.typeof(array)}"
+        )
+    if array.dtype in (jnp.int32, jnp.int64):
+        return array
+    signed = array.astype(int)
+    if jnp.issubdtype(array.dtype, jnp.signedinteger):
+        return signed
+    return jnp.where(signed < 0, jnp.iinfo(signed.dtype).max, signed)

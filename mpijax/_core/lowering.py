@@ -8,7 +8,7 @@ import jax
 from jax.extend.mlir import ir
 
 from .. import _native
-from .jax_internals import EFFECT, TOKEN, pass_token
+from .jax_internals import TOKEN
 from .plan import Phase, Plan
 
 if TYPE_CHECKING:
@@ -20,12 +20,16 @@ _PHASES = {Phase.VALUE: "", Phase.TANGENT: "tangent of ", Phase.COTANGENT: "back
 
 def describe(operation: "Operation", plan: Plan, avals: Sequence[Any]) -> str:
     """The call in words. Its hash is the signature that the ranks compare."""
-    parts = [
-        f"{label} {aval.dtype}{list(aval.shape)}".strip()
-        for label, aval in zip(plan.labels, avals, strict=False)
-    ]
-    parts += [f"{name}={value}" for name, value in plan.options().items()]
-    through = "" if plan.name == operation.name else f" by {operation.name}"
+    parts = []
+    for i, (label, aval) in enumerate(zip(plan.labels, avals, strict=False)):
+        stands_in = operation.batch_together and (i >= plan.num_sent or operation.name == "irecv")
+        shape = aval.shape[:-1] if stands_in else aval.shape[operation.by_rows :]
+        parts.append(f"{label} {aval.dtype}{list(shape)}".strip())
+    if operation.by_rows:
+        parts = [f"rows of {', '.join(parts)}"]
+    parts += plan.options()
+    plain = plan.name in (operation.name, f"{operation.name}v", "send", "recv")
+    through = "" if plain else f" by {operation.name}"
     return f"{_PHASES[plan.phase]}{plan.name}{through}({', '.join(parts)})"
 
 
@@ -34,16 +38,18 @@ def signature(what: str) -> int:
 
 
 def _integers(values: Sequence[int]) -> Any:
-    return ir.DenseI64ArrayAttr.get(list(values))
+    return ir.DenseI64ArrayAttr.get([int(value) for value in values])
 
 
-def lower(operation: "Operation", ctx: Any, *operands: Any, plan: Plan) -> Sequence[Any]:
+def lower(
+    operation: "Operation", ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
+) -> tuple[Sequence[Any], Any]:
     what = describe(operation, plan, ctx.avals_in)
     header = [plan.comm._id, plan.comm._layout, signature(what), *operation.parameters(plan)]
     rule = jax.ffi.ffi_lowering(
         f"mpijax_{operation.name}",
         has_side_effect=True,
-        operand_output_aliases={i: i for i in range(len(operands))} if operation.in_place else {},
+        operand_output_aliases={} if operation.shape else {i: i for i in range(len(operands))},
         backend_config={
             "header": _integers(header),
             "operators": _integers([_OPERATOR_CODES[op] for op in plan.ops]),
@@ -52,6 +58,5 @@ def lower(operation: "Operation", ctx: Any, *operands: Any, plan: Plan) -> Seque
         },
     )
     with_token = ctx.replace(avals_in=[*ctx.avals_in, TOKEN], avals_out=[*ctx.avals_out, TOKEN])
-    *results, token = rule(with_token, *operands, ctx.tokens_in.get(EFFECT))
-    pass_token(ctx, token)
-    return results
+    *results, token = rule(with_token, *operands, token)
+    return results, token

@@ -37,6 +37,7 @@ def bind() -> None:
             **{name: ctypes.c_int64(getattr(MPI, name).handle).value for name in handles},
             **_status_offsets(),
             "handle_bytes": MPI._sizeof(MPI.Comm),
+            "is_open_mpi": int(MPI.get_vendor()[0] == "Open MPI"),
             "tag_ub": tag_bound(),
         },
     )

@@ -3,91 +3,206 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from ..comm import CommLike, resolve
-from . import dispatch, lowering
-from .jax_internals import EFFECT, register_batching
+from . import checks, dispatch, lowering
+from .jax_internals import EFFECT, pass_token, register_batching
 from .leaves import Leaves, PyTree, is_inexact
 from .plan import Phase, Plan
 
 Arrays = Sequence[Array]
+Shape = tuple[int, ...]
 
 
 def plan_for(name: str, comm: CommLike, **options: Any) -> Plan:
-    return Plan(name, resolve(comm), dispatch.site(), **options)
+    comm = resolve(comm)
+    if "root" in options:
+        options["root"] = checks.member(options["root"], "root", comm.size)
+    return Plan(name, comm, dispatch.site(), **options)
+
+
+def tie(arrays: Arrays, empties: Arrays) -> list[Array]:
+    """The same values, the first of which now depends on the empty arrays. XLA drops the sum."""
+    tied = list(arrays)
+    for empty in empties if tied else ():
+        tied[0] = tied[0] + jnp.sum(empty).real.astype(tied[0].dtype)
+    return tied
+
+
+class Forward(NamedTuple):
+    """What a transpose knows about the call that it reverses."""
+
+    avals: Sequence[Any]  # of the leaves
+    controls: Arrays
+    anchor: Arrays
 
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """A primitive, and the FFI target ``mpijax_<name>``. Each leaf has one result."""
+    """A primitive, and the FFI target ``mpijax_<name>``.
+
+    Its operands are the leaves and then the controls: integers such as peers, tags and counts. Its
+    results are one for each leaf after the first ``plan.num_sent``, and then the reports.
+    """
 
     name: str
-    # (plan, cotangents of the results) -> cotangents of the leaves
-    transpose: Callable[[Plan, Arrays], Arrays] | None = None
-    # (plan, leaves, results, tangents) -> tangents of the results, if not by the operation itself
+    # The shape of a leaf's result. Without this rule the operation works in place.
+    shape: Callable[[Plan, Shape], Shape] | None = None
+    # (plan, cotangents of the results, forward) -> cotangents of the leaves
+    transpose: Callable[[Plan, Arrays, Forward], Arrays] | None = None
+    # (operation, plan, leaves, results, tangents) -> tangents of the results, if it is not linear
     linearise: Callable[["Operation", Plan, Arrays, Arrays, Arrays], Arrays] | None = None
+    # Why this call has no derivative, if it has none.
+    refusal: Callable[[Plan], str | None] = lambda plan: None
     # The integers that the handler needs.
     parameters: Callable[[Plan], Sequence[int]] = lambda plan: ()
-    lower: Callable[..., Sequence[Any]] = lowering.lower
-    in_place: bool = True
+    num_controls: int = 0
+    reports: Callable[[Plan], Sequence[Any]] = lambda plan: ()
+    # Whether the first axis of a leaf counts rows, of which ranks may have different numbers.
+    by_rows: bool = False
+    # Whether vmap batches all leaves if any is batched: both ends of a message must agree.
+    batch_together: bool = False
+    lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     def __post_init__(self) -> None:
         self._primitive = primitive = Primitive(f"mpijax_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run)
-        primitive.def_effectful_abstract_eval(lambda *avals, plan: (avals, {EFFECT}))
-        mlir.register_lowering(primitive, functools.partial(self.lower, self))
+        primitive.def_effectful_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(primitive, self._lower)
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         register_batching(primitive, self._batch)
 
-    def bind(self, plan: Plan, operands: Arrays) -> list[Array]:
-        return list(self._primitive.bind(*operands, plan=plan))
+    def bind(self, plan: Plan, operands: Arrays, anchor: Arrays = ()) -> list[Array]:
+        return list(self._primitive.bind(*operands, *anchor, plan=plan, anchored=bool(anchor)))
+
+    def bind_tangents(self, plan: Plan, operands: Arrays, values: Arrays) -> list[Array]:
+        """The call that carries the tangents of one that gave ``values``.
+
+        It is anchored to them by an empty array. Otherwise a rank whose tangents or cotangents
+        happen to be constant would stay out when the derivative is differentiated in turn.
+        """
+        empties = [lax.slice(x.ravel(), [0], [0]).real.astype(jnp.float32) for x in values]
+        anchor = [lax.concatenate(empties, 0)] if empties else []
+        return self.bind(plan.replace(phase=Phase.TANGENT), operands, anchor)
 
     def __call__(self, plan: Plan, tree: PyTree) -> PyTree:
         leaves = Leaves(tree)
-        return leaves.rebuild(self.bind(plan.replace(labels=leaves.labels), leaves.arrays))
+        return leaves.form.rebuild(self.bind(plan.replace(labels=leaves.labels), leaves.arrays))
 
-    def _run(self, *operands: Array, plan: Plan) -> Arrays:
-        static = {"plan": plan.replace(site="")}
+    def _split(self, operands: Sequence[Any], anchored: bool) -> tuple[list[Any], ...]:
+        """The leaves, the controls, and the anchor if there is one."""
+        end = len(operands) - anchored
+        start = end - self.num_controls
+        return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+    def _run(self, *operands: Array, plan: Plan, anchored: bool) -> Arrays:
+        static, arguments = (
+            {"plan": plan.replace(site="")},
+            {"operands": operands[: len(operands) - anchored]},
+        )
         with jax.disable_jit(False):
-            return dispatch.run_now(self.bind, plan.comm, static, {"operands": operands}, plan.site)
+            return dispatch.run_now(self.bind, plan.comm, static, arguments, plan.site)
 
-    def _jvp(self, primals: Arrays, tangents: Sequence[Any], *, plan: Plan) -> tuple[Arrays, Any]:
-        primals = [jnp.asarray(primal) for primal in primals]
-        results = self.bind(plan, primals)
+    def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
+        used = len(operands) - anchored
+        inner = ctx.replace(avals_in=ctx.avals_in[:used])
+        results, token = self.lower(self, inner, operands[:used], ctx.tokens_in.get(EFFECT), plan)
+        pass_token(ctx, token)
+        return results
+
+    def _abstract_eval(self, *avals: Any, plan: Plan, anchored: bool) -> tuple[list[Any], set[Any]]:
+        results = self._split(avals, anchored)[0][plan.num_sent :]
+        if self.shape:
+            results = [
+                jax.core.ShapedArray(self.shape(plan, a.shape), a.dtype, weak_type=a.weak_type)
+                for a in results
+            ]
+        return [*results, *self.reports(plan)], {EFFECT}
+
+    def _jvp(
+        self, primals: Arrays, tangents: Sequence[Any], *, plan: Plan, anchored: bool
+    ) -> tuple[Arrays, Any]:
+        if reason := self.refusal(plan):
+            raise TypeError(f"mpijax: {plan.name} cannot be differentiated: {reason}")
+        leaves, controls, anchor = self._split([jnp.asarray(x) for x in primals], anchored)
+        results = self.bind(plan, leaves + controls, anchor)
         # Zero tangents travel too: another rank's may not be zero.
-        moving = [i for i, leaf in enumerate(primals) if is_inexact(leaf)]
-        moved = [ad.instantiate_zeros(tangents[i]) for i in moving]
-        plan = plan.select(moving)
+        moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+        answered = [i - plan.num_sent for i in moving if i >= plan.num_sent]
+        dots = [ad.instantiate_zeros(tangents[i]) for i in moving]
+        dots = tie(dots, [ad.instantiate_zeros(dot) for dot in self._split(tangents, anchored)[2]])
+        plan, inputs, outputs = (
+            plan.select(moving),
+            [leaves[i] for i in moving],
+            [results[i] for i in answered],
+        )
         if self.linearise:
-            leaves, values = [primals[i] for i in moving], [results[i] for i in moving]
-            moved = list(self.linearise(self, plan, leaves, values, moved))
+            dots = list(self.linearise(self, plan, inputs, outputs, dots))
         else:
-            moved = self.bind(plan.replace(phase=Phase.TANGENT), moved)
+            dots = self.bind_tangents(plan, dots + controls, outputs[:1] or inputs + anchor)
         out: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-        for i, tangent in zip(moving, moved, strict=True):
-            out[i] = tangent
+        for i, dot in zip(answered, dots, strict=False):
+            out[i] = dot
         return results, out
 
-    def _transpose(self, cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list[Any]:
-        assert self.transpose
-        phase = Phase.TANGENT if plan.phase == Phase.COTANGENT else Phase.COTANGENT
+    def _transpose(
+        self, cotangents: Sequence[Any], *operands: Any, plan: Plan, anchored: bool
+    ) -> list[Any]:
+        if not self.transpose or self.refusal(plan):
+            raise TypeError(f"mpijax: {plan.name} cannot be transposed: {self.refusal(plan)}")
+        leaves, controls, anchor = self._split(operands, anchored)
+        linear = [ad.is_undefined_primal(leaf) for leaf in leaves]
+        avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in leaves]
         # A rank whose cotangents are zero still takes part.
-        dense = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-        results = self.transpose(plan.replace(phase=phase), dense)
-        pairs = zip(operands, results, strict=True)
-        return [result if ad.is_undefined_primal(operand) else None for operand, result in pairs]
+        dense = [ad.instantiate_zeros(ct) for ct in cotangents[: len(leaves) - plan.num_sent]]
+        phase = Phase.TANGENT if plan.phase == Phase.COTANGENT else Phase.COTANGENT
+        known = [x for x in anchor if not ad.is_undefined_primal(x)]
+        results = self.transpose(
+            plan.replace(phase=phase), tie(dense, known), Forward(avals, controls, known)
+        )
+        out = [ct if is_linear else None for ct, is_linear in zip(results, linear, strict=True)]
+        return out + [None] * (len(controls) + anchored)
 
-    def _batch(self, _: Any, operands: Arrays, axes: Sequence[int | None], *, plan: Plan) -> Any:
-        # Ranks may batch along different axes.
-        pairs = zip(operands, axes, strict=True)
-        aligned = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-        return self.bind(plan, aligned), [None if axis is None else 0 for axis in axes]
+    def _batch(
+        self,
+        batch: Any,
+        operands: Arrays,
+        axes: Sequence[int | None],
+        *,
+        plan: Plan,
+        anchored: bool,
+    ) -> Any:
+        leaves, controls, anchor = self._split(operands, anchored)
+        leaf_axes, control_axes, _ = self._split(axes, anchored)
+        bind = functools.partial(self.bind, plan, anchor=[x.ravel() for x in anchor])
+
+        def lanes_at(array: Array, axis: int | None, position: int) -> Array:
+            if axis is None:
+                array, axis = jnp.broadcast_to(array, (batch.size, *jnp.shape(array))), 0
+            return jnp.moveaxis(array, axis, position)
+
+        if any(axis is not None for axis in control_axes):  # the lanes have different partners
+            pairs = zip(leaves + controls, leaf_axes + control_axes, strict=True)
+            results = lax.map(bind, [lanes_at(array, axis, 0) for array, axis in pairs])
+            return results, [0] * len(results)
+
+        batched = [axis is not None for axis in leaf_axes]
+        # A cotangent may be a constant zero here, and batched on another rank.
+        if self.batch_together or plan.phase == Phase.COTANGENT:
+            batched = [any(batched)] * len(leaves)
+        # Ranks may batch along different axes, so the lanes move to a fixed one.
+        position = int(self.by_rows)
+        for i, axis in enumerate(leaf_axes):
+            if batched[i]:
+                leaves[i] = lanes_at(leaves[i], axis, position)
+        result_axes = [position if is_batched else None for is_batched in batched[plan.num_sent :]]
+        return bind(leaves + controls), result_axes + [None] * len(self.reports(plan))

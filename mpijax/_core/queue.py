@@ -3,12 +3,14 @@
 A device runs one thread's programs in order, so it is enough to remember the last one.
 """
 
+import logging
 from typing import Any
 
 import jax
 
 from . import jax_internals
 
+_log = logging.getLogger("mpijax")
 _last: Any = None  # a token or an array that is ready when the last program is
 
 
@@ -33,11 +35,12 @@ def finish() -> None:
 
 
 def drain() -> None:
-    """Waits for the queued calls. One that failed reports that through its results."""
-    try:  # noqa: SIM105 (on the path of every call)
+    """Waits for the queued calls. One that failed raises through its results, not here."""
+    try:
         finish()
-    except jax.errors.JaxRuntimeError:
-        pass
+    except jax.errors.JaxRuntimeError as error:
+        # It may have had no results, or nobody may have looked at them.
+        _log.warning("An earlier call failed: %s", error)
 
 
 jax_internals.observe_jit_calls(before=drain, after=dispatched)

@@ -16,19 +16,6 @@ from .summaries import Axes
 Axis: TypeAlias = int | Sequence[int] | None
 
 
-def float_dtype(dtype: Any) -> Any:
-    """The dtype of ``jnp.mean``'s result."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.dtype(dtype)
-    return jnp.dtype(jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32)
-
-
-def widened(x: Array) -> Array:
-    """``x`` as floats of at least 32 bits."""
-    dtype = float_dtype(x.dtype)
-    return x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
-
-
 def per_leaf(extra: PyTree, x: PyTree, argument: str) -> list[Array | None]:
     """An argument such as ``where`` for each leaf of ``x``: one for all, or a matching tree."""
     structure: Any = jax.tree.structure(x)

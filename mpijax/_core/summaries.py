@@ -19,8 +19,8 @@ from jax.custom_derivatives import SymbolicZero
 from ..comm import CommLike
 from . import operations
 from .leaves import PyTree, is_inexact, label
-from .plan import Phase, Plan
-from .primitive import plan_for
+from .plan import Plan
+from .primitive import plan_for, tie
 
 Axes = tuple[int, ...]
 
@@ -243,11 +243,10 @@ def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
     parts = [part for part in flat if part is not None]
     # Some of jax.numpy gives a constant for empty input. A rank without samples must still depend
     # on them, or it would stay out of the backward pass.
-    for dot in moving.values():
-        if dot.size == 0 and parts:
-            parts[0] += jnp.sum(dot).real.astype(parts[0].dtype)
-    plan = plan.replace(labels=("",) * len(parts), phase=Phase.TANGENT).using("sum")
-    totals = iter(operations.allreduce.bind(plan, parts))
+    parts = tie(parts, [dot for dot in moving.values() if dot.size == 0])
+    values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
+    plan = plan.replace(labels=("",) * len(parts)).using("sum")
+    totals = iter(operations.allreduce.bind_tangents(plan, parts, values[:1]))
     out = [
         SymbolicZero(jax.typeof(result).to_tangent_aval()) if part is None else next(totals)
         for result, part in zip(jax.tree.leaves(results), flat, strict=True)
