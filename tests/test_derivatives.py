@@ -51,6 +51,7 @@ def test_nested_sums_drop_no_term():
     x, total = own(1.0, 2.0), mpijax.allreduce
     assert_close(own_gradient(lambda x: total((x / total(x)) ** 2), x), own(-4 / 27, 2 / 27))
     assert_close(own_gradient(lambda x: total(x / total(x)), x), 0.0)
+    assert own_gradient(lambda x: jnp.sum(mpijax.allgather(x) ** 2), x) == own(2, 4)
 
 
 @on_two
@@ -61,6 +62,8 @@ def test_operators_that_are_not_linear():
     assert slope("max", 1.0, 5.0) == own(0, 1)
     assert slope("min", 1.0, 5.0) == own(1, 0)
     assert slope("max", 5.0, 5.0) == 0.5
+    assert slope("prod", 0.0, 5.0) == own(5, 0)
+    assert slope("prod", 0.0, 0.0) == 0
     assert slope("logaddexp", -np.inf, -np.inf) == 0
     assert_close(slope("logaddexp", 0.0, np.log(3)), own(0.25, 0.75))
 
@@ -116,3 +119,20 @@ def test_a_rank_that_ignores_a_result_still_takes_part():
     assert own_gradient(loss, 1.0) == 3
     assert own_gradient(lambda x: own(mpijax.allreduce(x), 0.0), 1.0) == 0.5
     assert jax.grad(lambda x: own(mpijax.replicated(x), 0.0))(1.0) == 0.5
+
+
+@on_two
+def test_higher_derivatives_where_one_rank_has_constants():
+    """The loss is (x₀ + x₁)³ + x₀⁴, and rank 0's cotangents are all zero."""
+
+    def loss(x):
+        total = mpijax.allreduce(x)
+        square = mpijax.sendrecv(x**2, dest=own(1, None), source=own(None, 0))
+        return own(0.0, total**3 + square**2)
+
+    x = own(1.0, 2.0)
+    assert jax.jit(jax.grad(jax.grad(loss)))(x) == own(48, 36)
+    assert jax.jit(jax.jacfwd(jax.grad(loss)))(x) == own(48, 36)
+    assert jax.jit(jax.vmap(jax.grad(loss)))(jnp.array([x, x])).tolist() == 2 * [own(31, 27)]
+    assert jax.jit(jax.grad(lambda x: jax.jvp(loss, (x,), (1.0,))[1]))(x) == own(48, 36)
+    assert jax.jit(jax.grad(jax.grad(jax.grad(loss))))(x) == own(48, 24)

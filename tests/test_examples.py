@@ -21,3 +21,10 @@ def test_vmc_finds_the_ground_state(tmp_path):
 
 def test_importance_sampling_finds_log_z():
     assert last_number(example("importance_sampling.py"), "absolute error") < 0.02
+
+
+def test_heat_inverse_has_the_one_process_gradient(tmp_path):
+    outcome = example("heat_inverse.py", "--plot", tmp_path / "heat.png", ranks=3)
+    assert float(re.search(r"one process's by (\S+)", outcome.stdout)[1]) < 1e-14
+    assert last_number(outcome, "relative error") < 0.01
+    assert (tmp_path / "heat.png").exists()

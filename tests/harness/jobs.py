@@ -13,9 +13,14 @@ def mpi(*counts):
     return [Job("mpi", ranks, (("shm", 0),)) for ranks in counts]
 
 
+def chunked(*counts):
+    """MPI, with counts that seem to overflow at a thousand bytes."""
+    return [Job("chunked", ranks, (("shm", 0), ("count_limit", 1000))) for ranks in counts]
+
+
 ALL_TRANSPORTS = shm(1, 2, 3) + mpi(2, 3)
 
 
-def on_ranks(jobs=ALL_TRANSPORTS, *, x64=False, limit=120):
+def on_ranks(jobs=ALL_TRANSPORTS, *, x64=False, limit=60):
     """Runs the test on every rank of each job. Its parameters must be picklable."""
     return pytest.mark.on_ranks(jobs=jobs, x64=x64, limit=limit)

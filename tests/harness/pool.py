@@ -11,6 +11,9 @@ from multiprocessing.connection import Client, Listener, wait
 
 from . import launch
 
+# Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
+_QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
 
 @dataclass(frozen=True, order=True)
 class Job:
@@ -33,7 +36,9 @@ class Pool:
         self._output = []
         with Listener(family="AF_UNIX", backlog=job.ranks) as listener:
             arguments = ["-m", "harness.pool", listener.address]
-            self._process = launch.start(job.ranks, arguments, limit=1800, **dict(job.settings))
+            self._process = launch.start(
+                job.ranks, arguments, limit=1800, **_QUICK, **dict(job.settings)
+            )
             for stream in (self._process.stdout, self._process.stderr):
                 threading.Thread(target=self._output.extend, args=[stream], daemon=True).start()
             accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)

@@ -1,0 +1,101 @@
+"""Recovers the initial state of a 2-D diffusion from its final state.
+
+Each rank holds a strip of the plate, and gradient descent runs through the halo exchanges:
+
+    mpiexec -n 2 python examples/heat_inverse.py --plot heat.png
+"""
+
+import argparse
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import mpijax
+
+jax.config.update("jax_enable_x64", True)
+
+CELLS = 48  # along each side; the edges are held at zero
+STEPS = 20
+RATE = 0.2
+
+STRIPS = np.array_split(np.arange(CELLS), mpijax.size())
+COUNTS = [len(strip) for strip in STRIPS]
+OWN = STRIPS[mpijax.rank()]
+
+
+def with_halo(strip: Array) -> Array:
+    above = mpijax.shift(strip[-1:], 1, periodic=False)
+    below = mpijax.shift(strip[:1], -1, periodic=False)
+    return jnp.pad(jnp.concatenate([above, strip, below]), ((0, 0), (1, 1)))
+
+
+def diffuse(start: Array, pad: Callable[[Array], Array] = with_halo) -> Array:
+    def step(u: Array, _: None) -> tuple[Array, None]:
+        p = pad(u)
+        return u + RATE * (p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:] - 4 * u), None
+
+    return jax.lax.scan(step, start, length=STEPS)[0]
+
+
+def misfit(guess: Array, observed: Array) -> Array:
+    return mpijax.sum((diffuse(guess) - observed) ** 2) / 2
+
+
+gradient = jax.jit(mpijax.grad(misfit, replicated=False))
+
+
+@jax.jit
+def recover(observed: Array) -> Array:
+    """Gradient descent with momentum."""
+
+    def descend(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        guess, velocity = state
+        velocity = 0.9 * velocity - gradient(guess, observed)
+        return guess + velocity, velocity
+
+    return jax.lax.fori_loop(0, 1000, descend, (0 * observed, 0 * observed))[0]
+
+
+def one_process_gradient(guess: Array, observed: Array) -> Array:
+    def whole_misfit(guess: Array) -> Array:
+        return ((diffuse(guess, lambda u: jnp.pad(u, 1)) - observed) ** 2).sum() / 2
+
+    return jax.grad(whole_misfit)(guess)
+
+
+def plot(fields: dict[str, Array], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    for axes, (title, field) in zip(figure.subplots(1, 3), fields.items(), strict=True):
+        axes.imshow(field, vmin=0, vmax=1, cmap="inferno")
+        axes.set(title=title, xticks=[], yticks=[])
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--plot", metavar="FILE", help="draw the three states (needs matplotlib)")
+    args = parser.parse_args()
+
+    y, x = np.mgrid[:CELLS, :CELLS]
+    truth = sum(
+        np.exp(-((y - a) ** 2 + (x - b) ** 2) / 16) for a, b in [(24, 15), (18, 30), (29, 33)]
+    )
+    observed = diffuse(truth[OWN])
+    strips = observed, recover(observed), gradient(observed, observed)
+    observed, recovered, slope = mpijax.gatherv(strips, COUNTS)
+    if mpijax.rank() == 0:
+        difference = abs(slope - one_process_gradient(observed, observed)).max()
+        print(f"gradient differs from one process's by {difference:.1e}")
+        error = np.linalg.norm(recovered - truth) / np.linalg.norm(truth)
+        print(f"recovered the initial state with relative error {error:.1e}")
+        if args.plot:
+            plot({"initial": truth, "observed": observed, "recovered": recovered}, args.plot)
+
+
+if __name__ == "__main__":
+    main()
