@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout this folder shadows the installed package, which alone holds the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import random
+from . import random, stats
 from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (
@@ -22,10 +22,11 @@ from .collectives import (
 )
 from .comm import Comm, local_rank, rank, size, synchronize, world
 from .config import config
+from .extremes import argmax, argmin, max, min
 from .logspace import log_softmax, logmeanexp, logsumexp, softmax
 from .p2p import recv, send, sendrecv, shift
 from .ragged import allgatherv, alltoallv, gatherv, scatterv
-from .reductions import max, mean, min, sum, var
+from .reductions import all, any, average, cov, mean, prod, std, sum, var
 from .requests import Request, iallreduce, irecv, isend, wait_all
 
 __version__ = "0.1.0"
@@ -36,14 +37,20 @@ __all__ = [
     "Comm",
     "Request",
     "Status",
+    "all",
     "allgather",
     "allgatherv",
     "allreduce",
     "alltoall",
     "alltoallv",
+    "any",
+    "argmax",
+    "argmin",
+    "average",
     "barrier",
     "bcast",
     "config",
+    "cov",
     "gather",
     "gatherv",
     "grad",
@@ -57,6 +64,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "prod",
     "random",
     "rank",
     "recv",
@@ -71,6 +79,8 @@ __all__ = [
     "shift",
     "size",
     "softmax",
+    "stats",
+    "std",
     "sum",
     "synchronize",
     "value_and_grad",

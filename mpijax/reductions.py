@@ -4,23 +4,20 @@ Each gives what NumPy gives for the ranks' arrays joined along the reduced axis,
 ``axis=None`` reduces everything and ``axis=()`` reduces across ranks only.
 """
 
-import functools
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ._core import operations, operators
+from ._core import operations
 from ._core.dispatch import public
 from ._core.leaves import PyTree, float_dtype, is_inexact, widened
-from ._core.plan import Plan
-from ._core.primitive import plan_for
+from ._core.primitive import plan_for, tie
 from ._core.reducing import reduce_with
-from ._core.samples import Axis, Samples, samples_of, summarise
-from ._core.slopes import ties
-from ._core.summaries import Axes, Spread, SpreadResult, Total
+from ._core.samples import Axis, Samples, per_leaf, samples_of, summarise
+from ._core.summaries import Spread, SpreadResult, Total
 from .comm import CommLike
 
 
@@ -95,53 +92,25 @@ def var(
     return summarise("var", comm, samples, _spread, lambda s, m: _real_like(s, _variance(m, ddof)))
 
 
-def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
-    def pick(values: Array) -> Array:
-        initial = operators.identity(op, values.dtype)
-        return getattr(jnp, op)(values, axes, initial=initial, keepdims=True)
-
-    if not jnp.iscomplexobj(x):
-        return jnp.squeeze(pick(x), axes)
-    real = pick(jnp.where(jnp.isnan(x.imag), jnp.nan, x.real))
-    imag = pick(jnp.where(x.real == real, x.imag, operators.identity(op, real.dtype)))
-    return jnp.squeeze(jax.lax.complex(real, jnp.where(jnp.isnan(real), real, imag)), axes)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
-    leaves, structure = jax.tree.flatten(x)
-    local = [_local_extreme(plan.name, leaf, a) for leaf, a in zip(leaves, axes, strict=True)]
-    return reduce_with(
-        operations.allreduce.bind, plan, jax.tree.unflatten(structure, local), plan.name
+@public("axis", "keepdims")
+def std(
+    x: PyTree,
+    axis: Axis = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: PyTree = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """The square root of ``var``."""
+    samples = samples_of(x, axis, where, keepdims)
+    return summarise(
+        "std", comm, samples, _spread, lambda s, m: _real_like(s, jnp.sqrt(_variance(m, ddof)))
     )
 
 
-@_extremes.defjvp
-def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: Any) -> Any:
-    """Ties share equally, however they are spread over the ranks."""
-    results = _extremes(plan, axes, *primals)
-    extremes, structure = jax.tree.flatten(results)
-    leaves, dots = jax.tree.leaves(primals), jax.tree.leaves(tangents)
-    moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
-    found = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in moving}
-    plan = plan.replace(labels=("",) * len(moving)).using("sum")
-    counts = operations.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
-    sums = [jnp.sum(found[i] * dots[i], axes[i]) for i in moving]
-    sums = operations.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
-    out: list[Any] = [np.zeros(y.shape, jax.dtypes.float0) for y in extremes]
-    for i, total, count in zip(moving, sums, counts, strict=True):
-        out[i] = (total / jnp.maximum(count, 1)).astype(extremes[i].dtype)
-    return results, jax.tree.unflatten(structure, out)
-
-
-def _extreme(op: str, samples: PyTree, comm: CommLike) -> PyTree:
-    masked = jax.tree.map(lambda s: s.masked(s.x, operators.identity(op, s.x.dtype)), samples)
-    axes = tuple(s.axes for s in jax.tree.leaves(samples))
-    return jax.tree.map(Samples.shaped, samples, _extremes(plan_for(op, comm), axes, masked))
-
-
 @public("axis", "keepdims")
-def max(
+def prod(
     x: PyTree,
     axis: Axis = None,
     *,
@@ -149,21 +118,120 @@ def max(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The largest entry: NaN if there is one, and the dtype's lowest value if there are none.
+    """The product of all ranks' entries."""
 
-    Complex numbers are ordered by real part, then by imaginary part.
+    def local(s: Samples) -> Array:
+        if not is_inexact(s.x):
+            return jnp.prod(s.masked(s.x, jnp.ones((), s.x.dtype)), s.axes)
+        product = jnp.prod(s.masked(widened(s.x), 1), s.axes)
+        return tie([product], [] if s.x.size else [s.x])[0]
+
+    samples = samples_of(x, axis, where, keepdims)
+    products = reduce_with(
+        operations.allreduce.bind, plan_for("prod", comm), jax.tree.map(local, samples), "prod"
+    )
+    return jax.tree.map(
+        lambda s, y: s.shaped(y.astype(s.x.dtype) if is_inexact(s.x) else y), samples, products
+    )
+
+
+def _is_any(name: str, wanted: bool, samples: PyTree, comm: CommLike) -> PyTree:
+    def summary(s: Samples) -> Total:
+        return Total(jnp.any(s.masked(s.x.astype(bool) == wanted, False), s.axes))
+
+    return summarise(name, comm, samples, summary, lambda _, found: found == wanted)
+
+
+@public("axis", "keepdims")
+def any(
+    x: PyTree,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: PyTree = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """Whether any entry on any rank is true."""
+    return _is_any("any", True, samples_of(x, axis, where, keepdims), comm)
+
+
+@public("axis", "keepdims")
+def all(
+    x: PyTree,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: PyTree = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """Whether all entries on all ranks are true."""
+    return _is_any("all", False, samples_of(x, axis, where, keepdims), comm)
+
+
+def _with_weights(samples: PyTree, weights: PyTree, x: PyTree) -> PyTree:
+    """Weights have the samples' shape, or as in NumPy the shape of the reduced axes."""
+
+    def expand(s: Samples, w: Array | None) -> Array | None:
+        if w is None or w.shape == s.x.shape:
+            return w
+        if w.shape != tuple(s.x.shape[axis] for axis in s.axes):
+            raise ValueError(
+                f"mpijax: weights has shape {w.shape}, but must have that of x, {s.x.shape}, "
+                "or of its reduced axes"
+            )
+        return jnp.expand_dims(w, [axis for axis in range(s.x.ndim) if axis not in s.axes])
+
+    leaves, structure = jax.tree.flatten(samples)
+    pairs = zip(leaves, per_leaf(weights, x, "weights"), strict=True)
+    return jax.tree.unflatten(
+        structure, [dataclasses.replace(s, weights=expand(s, w)) for s, w in pairs]
+    )
+
+
+@public("axis")
+def average(
+    x: PyTree, axis: Axis = None, *, weights: PyTree = None, comm: CommLike = None
+) -> PyTree:
+    """The weighted mean of all ranks' entries."""
+    if weights is None:
+        return mean(x, axis, comm=comm)
+
+    def summary(s: Samples) -> list[Total]:
+        w = widened(s.weights)
+        return [Total(jnp.sum(widened(s.x) * w, s.axes)), Total(jnp.sum(w, s.axes))]
+
+    def finish(s: Samples, totals: list[Array]) -> Array:
+        return (totals[0] / totals[1]).astype(float_dtype(jnp.result_type(s.x, s.weights)))
+
+    return summarise(
+        "average", comm, _with_weights(samples_of(x, axis), weights, x), summary, finish
+    )
+
+
+@public()
+def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = None) -> PyTree:
+    """The covariance matrix of samples of shape (samples, variables).
+
+    It is ``np.cov(x, rowvar=False, aweights=weights, ddof=ddof)``. Negative weights give NaN.
     """
-    return _extreme("max", samples_of(x, axis, where, keepdims), comm)
+    for leaf in jax.tree.leaves(x):
+        if jnp.ndim(leaf) not in (1, 2):
+            raise ValueError(
+                f"mpijax: x has shape {jnp.shape(leaf)}, but must be (samples, variables)"
+            )
 
+    def summary(s: Samples) -> tuple[Spread, Total | None]:
+        rows = widened(s.x if s.x.ndim == 2 else s.x[:, None])
+        if s.weights is None:
+            return Spread(rows, (0,), outer=True), None
+        if s.weights.size != len(rows):
+            raise ValueError(f"mpijax: weights has shape {s.weights.shape}, but must be (samples,)")
+        w = s.weights.astype(rows.real.dtype).reshape(len(rows), 1)
+        return Spread(rows, (0,), jnp.where(w >= 0, w, jnp.nan), outer=True), Total(jnp.sum(w * w))
 
-@public("axis", "keepdims")
-def min(
-    x: PyTree,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: PyTree = None,
-    comm: CommLike = None,
-) -> PyTree:
-    """The smallest entry. See ``max``."""
-    return _extreme("min", samples_of(x, axis, where, keepdims), comm)
+    def finish(s: Samples, merged: Any) -> Array:
+        spread, squares = merged
+        lost = ddof if squares is None else ddof * squares / spread.weight
+        return jnp.squeeze(_variance(spread, lost)).astype(float_dtype(s.x.dtype))
+
+    return summarise("cov", comm, _with_weights(samples_of(x, 0), weights, x), summary, finish)

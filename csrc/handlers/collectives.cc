@@ -85,6 +85,24 @@ void zero_results(const Frame& frame) {
   for (std::size_t i = 0; i < frame.num_results(); ++i) frame.zero(frame.result(i).span());
 }
 
+// A program cannot raise by itself, so the statistics have their counts checked here.
+void check_bounds(const Frame& frame, const Leaf& leaf) {
+  enum Bound { kCount, kIndex, kTail, kWeights };
+  const std::int64_t bound = frame.parameter(0);
+  for (std::size_t at = 0; at < leaf.row_bytes; at += leaf.kernel->width) {
+    std::uint64_t record[2];
+    frame.fetch(record, leaf.out + at, sizeof record);
+    const auto [count, limit] = record;
+    if (bound == kIndex && count == 0) throw Refusal("x has no entries on any rank");
+    if (count <= limit) continue;
+    if (limit == INT32_MAX) throw Refusal(count, " samples overflow int32; enable jax_enable_x64");
+    if (bound == kWeights) throw Refusal("log_w has a NaN or +inf, or is -inf on all ranks");
+    if (limit == 0) throw Refusal("r_eff must be positive");
+    throw Refusal("max_tail is too small for ", count,
+                  " weights; it must be at least min(n / 5, 3 * sqrt(n / r_eff))");
+  }
+}
+
 // Exchanges the counts of an alltoallv, and lets all ranks know of any rank's fault.
 struct Traffic {
   Traffic(const Frame& frame, std::size_t num_leaves);
@@ -138,7 +156,14 @@ Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
 
 void barrier(const Frame& frame) { frame.run({.kind = Kind::kBarrier, .call = &frame.call}); }
 
-void allreduce(const Frame& frame) { frame.run(on_arrays(frame, Kind::kAllreduce)); }
+void allreduce(const Frame& frame) {
+  const Collective c = on_arrays(frame, Kind::kAllreduce);
+  frame.run(c);
+  if (frame.parameters.empty()) return;
+  for (const Leaf& leaf : c.leaves) {
+    if (leaf.kernel->op == Operator::kBoundedCount) check_bounds(frame, leaf);
+  }
+}
 
 void reduce(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kReduce);

@@ -35,6 +35,8 @@ class Table {
     add_summaries<std::complex<float>, std::complex<double>>(kComplex64);
     add_summaries<std::complex<double>, std::complex<double>>(kComplex128);
     add_scalar<Record<std::uint32_t, std::uint32_t, 2>, MergeCounts>(kCount, kUint32);
+    add_scalar<Record<std::uint32_t, std::uint32_t, 4>, MergeCounts>(kBoundedCount, kUint32)
+        .symmetric = false;
     Kernel& first_max =
         add_scalar<Record<std::uint32_t, std::uint32_t, 8>, MergeFirstMax>(kFirstMax, kUint32);
     first_max.symmetric = first_max.commutative = false;

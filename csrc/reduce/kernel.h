@@ -21,11 +21,12 @@ enum class Operator {
   kLogSum,
   kMoments,
   kFirstMax,
+  kBoundedCount,
 };
 
 inline constexpr const char* kOperatorNames[] = {
     "sum", "mean", "prod",  "max",    "min",     "logaddexp", "band",
-    "bor", "bxor", "count", "logsum", "moments", "first_max"};
+    "bor", "bxor", "count", "logsum", "moments", "first_max", "bounded_count"};
 
 enum class Element {
   kBool,

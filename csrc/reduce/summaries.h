@@ -31,6 +31,7 @@ inline void add_count(std::uint32_t* count, const std::uint32_t* more) {
   count[1] += more[1] + (count[0] < more[0]);
 }
 
+// A bounded count is followed by its limit, which is the same on all ranks.
 struct MergeCounts {
   template <class R>
   static R apply(R a, const R& b) {

@@ -115,6 +115,7 @@ allreduce: Operation = Operation(
     "allreduce",
     transpose=lambda plan, cts, _: allreduce.bind(plan, cts),
     linearise=_linearise_reduction,
+    parameters=lambda plan: [plan.bound] if "bounded_count" in plan.ops else [],
 )
 
 reduce: Operation = Operation(

@@ -16,6 +16,15 @@ class Phase(enum.IntEnum):
     COTANGENT = 2
 
 
+class Bound(enum.IntEnum):
+    """What it means when a bounded count is above its limit. The handler has the messages."""
+
+    COUNT = 0
+    INDEX = 1  # which also needs at least one entry
+    TAIL = 2
+    WEIGHTS = 3
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     name: str  # the function that the user called
@@ -34,6 +43,7 @@ class Plan:
     periodic: bool = False
     exclusive: bool = False
     reverse: bool = False
+    bound: Bound = Bound.COUNT
     remark: str = ""  # other arguments, as text
 
     # This rank's own.

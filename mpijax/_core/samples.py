@@ -1,6 +1,7 @@
 """The arguments that all reductions over spread data share: pytree, axis, mask and dtype."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -53,10 +54,17 @@ class Samples:
     axes: Axes
     where: Array | None
     keepdims: bool = False
+    weights: Any = None
 
     def masked(self, x: Array, fill: Any) -> Array:
         # `x` comes first: for empty input jnp.where returns its first branch.
         return x if self.where is None else jnp.where(self.where, x, fill)
+
+    def flattened(self) -> Array:
+        """With the reduced axes as one, at the end."""
+        kept = self.x.ndim - len(self.axes)
+        x = jnp.moveaxis(self.x, self.axes, range(kept, self.x.ndim))
+        return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
 
     def count(self) -> summaries.Count:
         return summaries.Count.of(self.x.shape, self.axes, self.where)
@@ -93,7 +101,8 @@ def summarise(
     samples: PyTree,
     summary: Callable[[Samples], PyTree],
     finish: Callable[[Samples, Any], Array],
+    **options: Any,
 ) -> PyTree:
     """Summarises each leaf, merges all summaries in one collective, and finishes each leaf."""
-    merged = summaries.merge(name, comm, jax.tree.map(summary, samples))
+    merged = summaries.merge(name, comm, jax.tree.map(summary, samples), **options)
     return jax.tree.map(lambda s, result: s.shaped(finish(s, result)), samples, merged)

@@ -70,6 +70,16 @@ class Total(Summary):
         return self.x if is_inexact(self.x) else None
 
 
+def _words(count: Array | int) -> Array:
+    if isinstance(count, int):
+        return jnp.asarray(np.array([count % 2**32, count >> 32], np.uint32))
+    return _stack(count, count >> 31 >> 1).astype(jnp.uint32)
+
+
+def _largest_integer() -> int:
+    return jnp.iinfo(jnp.result_type(int)).max
+
+
 class Count(Summary):
     """An exact 64-bit count as two words, low then high, so that it needs no 64-bit types."""
 
@@ -81,15 +91,12 @@ class Count(Summary):
         """The number of entries along ``axes`` that ``where`` selects."""
         most = math.prod(shape[axis] for axis in axes)
         if where is None:
-            return Count(jnp.asarray(np.array([most % 2**32, most >> 32], np.uint32)))
-        if most >= 2**32 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            return Count(_words(most))
+        if most > max(2**32 - 1, _largest_integer()):
             raise OverflowError(
                 "mpijax: where= over 2**32 entries on one rank needs jax_enable_x64"
             )
-        count = jnp.sum(
-            jnp.broadcast_to(where, shape), axes, jnp.uint32 if most < 2**32 else jnp.uint64
-        )
-        return Count(_stack(count, count >> 31 >> 1).astype(jnp.uint32))
+        return Count(_words(jnp.sum(where, axes, jnp.uint32 if most < 2**32 else jnp.uint64)))
 
     def record(self) -> Array:
         return self.words
@@ -97,9 +104,59 @@ class Count(Summary):
     def unpack(self, record: Array) -> "Count":
         return Count(record)
 
+    def plus(self, other: "Count") -> "Count":
+        words = self.words + other.words
+        return Count(words.at[..., 1].add((words[..., 0] < other.words[..., 0]).astype(jnp.uint32)))
+
     def astype(self, dtype: Any) -> Array:
         low, high = self.words[..., 0].astype(dtype), self.words[..., 1].astype(dtype)
         return low + high * 2**16 * 2**16
+
+    def as_integer(self) -> Array:
+        """For a count that is known to fit, such as a bounded one."""
+        return self.astype(jnp.result_type(int))
+
+
+class BoundedCount(Summary):
+    """A count above whose limit all ranks raise the error that the plan's ``bound`` names."""
+
+    words: Array
+    limit: Array
+    op = "bounded_count"
+
+    @staticmethod
+    def of(count: int, limit: Array | None = None) -> "BoundedCount":
+        """The limit is never above the largest integer of JAX's default type."""
+        largest = _largest_integer()
+        if limit is None:
+            return BoundedCount(_words(count), _words(largest))
+        fits = limit < float(largest)
+        return BoundedCount(_words(count), _words(jnp.where(fits, limit.astype(int), largest)))
+
+    def record(self) -> Array:
+        return jnp.concatenate([self.words, self.limit])
+
+    def unpack(self, record: Array) -> Count:
+        return Count(record[:2])
+
+
+class FirstMax(Summary):
+    """The index, among all ranks' samples, of the first one with the largest keys."""
+
+    index: Array
+    keys: list[Array]
+    count: int = static()
+    op = "first_max"
+
+    def record(self) -> Array:
+        shape = (*self.index.shape, 2)
+        keys = [_words(key)[..., ::-1] for key in self.keys] + [jnp.zeros(shape, jnp.uint32)]
+        return jnp.concatenate(
+            [jnp.broadcast_to(_words(self.count), shape), _words(self.index), *keys[:2]], -1
+        )
+
+    def unpack(self, record: Array) -> Array:
+        return Count(record[..., 2:4]).as_integer()
 
 
 class LogSumResult(NamedTuple):
@@ -257,8 +314,8 @@ def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
 _merge.defjvp(_merge_jvp, symbolic_zeros=True)
 
 
-def merge(name: str, comm: CommLike, summaries: PyTree) -> PyTree:
+def merge(name: str, comm: CommLike, summaries: PyTree, **options: Any) -> PyTree:
     """Replaces each summary in the tree by its result over all ranks."""
     found, tree = jax.tree.flatten_with_path(summaries, is_leaf=lambda s: isinstance(s, Summary))
-    plan = plan_for(name, comm, labels=tuple(label(path) for path, _ in found))
+    plan = plan_for(name, comm, labels=tuple(label(path) for path, _ in found), **options)
     return jax.tree.unflatten(tree, _merge(plan, [summary for _, summary in found]))

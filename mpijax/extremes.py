@@ -1,0 +1,126 @@
+"""The largest and smallest of data spread across ranks, each in one collective.
+
+NaN wins, and complex numbers are ordered by real part, then by imaginary part.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._core import operations, operators, ordering
+from ._core.dispatch import public
+from ._core.leaves import PyTree, is_inexact
+from ._core.plan import Bound, Plan
+from ._core.primitive import plan_for
+from ._core.reducing import reduce_with
+from ._core.samples import Axis, Samples, samples_of, summarise
+from ._core.slopes import ties
+from ._core.summaries import Axes, BoundedCount, FirstMax
+from .comm import CommLike
+
+
+def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
+    def pick(values: Array) -> Array:
+        initial = operators.identity(op, values.dtype)
+        return getattr(jnp, op)(values, axes, initial=initial, keepdims=True)
+
+    if not jnp.iscomplexobj(x):
+        return jnp.squeeze(pick(x), axes)
+    real = pick(jnp.where(jnp.isnan(x.imag), jnp.nan, x.real))
+    imag = pick(jnp.where(x.real == real, x.imag, operators.identity(op, real.dtype)))
+    return jnp.squeeze(jax.lax.complex(real, jnp.where(jnp.isnan(real), real, imag)), axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(x)
+    local = [_local_extreme(plan.name, leaf, a) for leaf, a in zip(leaves, axes, strict=True)]
+    return reduce_with(
+        operations.allreduce.bind, plan, jax.tree.unflatten(structure, local), plan.name
+    )
+
+
+@_extremes.defjvp
+def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: Any) -> Any:
+    """Ties share equally, however they are spread over the ranks."""
+    results = _extremes(plan, axes, *primals)
+    extremes, structure = jax.tree.flatten(results)
+    leaves, dots = jax.tree.leaves(primals), jax.tree.leaves(tangents)
+    moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+    found = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in moving}
+    plan = plan.replace(labels=("",) * len(moving)).using("sum")
+    counts = operations.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
+    sums = [jnp.sum(found[i] * dots[i], axes[i]) for i in moving]
+    sums = operations.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
+    out: list[Any] = [np.zeros(y.shape, jax.dtypes.float0) for y in extremes]
+    for i, total, count in zip(moving, sums, counts, strict=True):
+        out[i] = (total / jnp.maximum(count, 1)).astype(extremes[i].dtype)
+    return results, jax.tree.unflatten(structure, out)
+
+
+def _extreme(op: str, samples: PyTree, comm: CommLike) -> PyTree:
+    masked = jax.tree.map(lambda s: s.masked(s.x, operators.identity(op, s.x.dtype)), samples)
+    axes = tuple(s.axes for s in jax.tree.leaves(samples))
+    return jax.tree.map(Samples.shaped, samples, _extremes(plan_for(op, comm), axes, masked))
+
+
+@public("axis", "keepdims")
+def max(
+    x: PyTree,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: PyTree = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """The largest entry: NaN if there is one, and the dtype's lowest value if there are none."""
+    return _extreme("max", samples_of(x, axis, where, keepdims), comm)
+
+
+@public("axis", "keepdims")
+def min(
+    x: PyTree,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: PyTree = None,
+    comm: CommLike = None,
+) -> PyTree:
+    """The smallest entry. See ``max``."""
+    return _extreme("min", samples_of(x, axis, where, keepdims), comm)
+
+
+def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
+    x = jax.lax.stop_gradient(s.flattened())
+    count = x.shape[-1]
+    best = _local_extreme(op, x, (x.ndim - 1,))
+    index = jnp.argmax(ties(x, best[..., None]) > 0, -1) if count else jnp.zeros(best.shape, int)
+    keys = [
+        ordering.to_key(part)
+        for part in ([best.real, best.imag] if jnp.iscomplexobj(x) else [best])
+    ]
+    keys = [jnp.where(jnp.isnan(best), ~jnp.zeros_like(k), k if op == "max" else ~k) for k in keys]
+    return FirstMax(index, keys, count), BoundedCount.of(count)
+
+
+def _arg_extreme(op: str, x: PyTree, axis: Axis, comm: CommLike) -> PyTree:
+    summary = functools.partial(_first_extreme, op)
+    return summarise(
+        f"arg{op}", comm, samples_of(x, axis), summary, lambda _, m: m[0], bound=Bound.INDEX
+    )
+
+
+@public("axis")
+def argmax(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
+    """The index of the first largest entry in the ranks' arrays, joined along ``axis``."""
+    return _arg_extreme("max", x, axis, comm)
+
+
+@public("axis")
+def argmin(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
+    """The index of the first smallest entry. See ``argmax``."""
+    return _arg_extreme("min", x, axis, comm)

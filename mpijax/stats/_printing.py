@@ -1,0 +1,40 @@
+"""Prints estimates to the digit at which their error begins."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _is_value(field: Any) -> bool:
+    concrete = isinstance(field, jax.Array | np.ndarray | np.generic | int | float | complex)
+    return concrete and not isinstance(field, jax.core.Tracer)
+
+
+def printable(*fields: Any) -> bool:
+    return all(map(_is_value, fields))
+
+
+def by_field(result: Any) -> str:
+    fields = (f"{name}={value!r}" for name, value in result._asdict().items())
+    return f"{type(result).__name__}({', '.join(fields)})"
+
+
+def with_error(value: Any, error: Any) -> str:
+    value, error = np.asarray(value).item(), float(error)
+    if not 0 < error < math.inf:
+        return f"{value:.7g} ± {error:g}"
+    decimals = max(0, -math.floor(math.log10(error)))
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
+
+
+def each_entry(describe: Any, *fields: Any) -> str:
+    """``describe(*entries)`` for scalars, and laid out as an array otherwise."""
+    arrays = np.broadcast_arrays(*map(np.asarray, fields))
+    positions = np.arange(arrays[0].size).reshape(arrays[0].shape)
+    return np.array2string(
+        positions,
+        separator=", ",
+        formatter={"int": lambda i: describe(*(a.flat[i] for a in arrays))},
+    )

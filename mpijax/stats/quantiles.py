@@ -1,0 +1,129 @@
+"""Order statistics over all ranks' samples, without gathering them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core import ordering, summaries
+from .._core.dispatch import public
+from .._core.leaves import PyTree, float_dtype, widened
+from .._core.samples import Axis, Samples, samples_of
+from .._core.summaries import BoundedCount, Total
+from ..collectives import allgather, allreduce
+from ..comm import Comm, CommLike, resolve
+from ..reductions import mean
+
+
+def _census(name: str, x: Array, comm: Comm) -> tuple[Array, Array]:
+    """The number of samples on all ranks, and whether one is NaN."""
+    count, has_nan = summaries.merge(
+        name, comm, (BoundedCount.of(len(x)), Total(jnp.isnan(x).any()))
+    )
+    return count.as_integer(), has_nan
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _select(x: Array, positions: Array, comm: Comm) -> Array:
+    """The values at these positions of the sorted samples, found one bit at a time."""
+    keys = jnp.sort(ordering.to_key(x), stable=False)
+    bits = 8 * keys.dtype.itemsize
+
+    def try_bit(i: Array, found: Array) -> Array:
+        guess = found | (jnp.ones((), keys.dtype) << (bits - 1 - i).astype(keys.dtype))
+        below = allreduce(jnp.searchsorted(keys, guess).astype(positions.dtype), comm=comm)
+        return jnp.where(below <= positions, guess, found)
+
+    found = lax.fori_loop(
+        jnp.int32(0), jnp.int32(bits), try_bit, jnp.zeros(positions.shape, keys.dtype)
+    )
+    return ordering.from_key(found, x.dtype)
+
+
+@_select.defjvp
+def _select_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, positions = primals
+    values = _select(x, positions, comm)
+
+    def mean_of_ties(x: Array) -> Array:
+        repeated = lax.broadcast(x, values.shape)
+        return mean(repeated, -1, where=repeated == values[..., None], comm=comm)
+
+    return values, jax.jvp(mean_of_ties, (x,), (tangents[0],))[1]
+
+
+def quantile_of(x: Array, q: Array, comm: Comm) -> Array:
+    """For samples of one dimension."""
+    count, has_nan = _census("quantile", lax.stop_gradient(x), comm)
+    place = q * (count - 1).astype(q.dtype)
+    lower = jnp.floor(place)
+    positions = jnp.clip(jnp.stack([lower, jnp.ceil(place)]).astype(count.dtype), 0, count - 1)
+    low, high = _select(x, positions, comm)
+    result = low + (place - lower).astype(x.dtype) * (high - low)
+    result = jnp.where(low == high, low, result)
+    return jnp.where(has_nan | (count == 0) | ~((q >= 0) & (q <= 1)), jnp.nan, result)
+
+
+@public("axis")
+def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
+    def of_leaf(s: Samples) -> Array:
+        if jnp.iscomplexobj(s.x):
+            raise TypeError(
+                "mpijax: x is complex and has no quantiles; pass its parts or its modulus"
+            )
+        columns = widened(s.flattened())
+        kept = columns.shape[:-1]
+        each = jax.vmap(lambda column: quantile_of(column, widened(q), comm), out_axes=-1)
+        result = each(columns.reshape(math.prod(kept), columns.shape[-1]))
+        return result.reshape(q.shape + kept).astype(float_dtype(s.x.dtype))
+
+    return jax.tree.map(of_leaf, samples_of(x, axis))
+
+
+def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
+    """``np.quantile`` of all ranks' entries, with linear interpolation.
+
+    The samples stay where they are. It takes one small collective for each bit of the dtype.
+    """
+    traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(q))
+    if not traced and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+        raise ValueError(f"mpijax: q={q} must lie between 0 and 1")
+    return _quantile(x, jnp.asarray(q), axis, comm=resolve(comm))
+
+
+def normal_scores(chains: Array, comm: Comm) -> Array:
+    """Replaces each sample by the normal quantile of its rank among all; ties share their ranks.
+
+    Each rank shows the others its sorted samples a block at a time, so none holds them all.
+    """
+    x = lax.stop_gradient(chains).ravel()
+    count, has_nan = _census("normal scores", x, comm)
+    block = min(max(4 * chains.shape[1], 256), 2**14)  # the same on all ranks
+    own_rounds = -(-len(x) // block)
+    keys, order = lax.sort_key_val(ordering.to_key(x), jnp.arange(len(x)), is_stable=False)
+    padded = jnp.pad(keys, (0, block))
+    unsigned = jnp.dtype(f"uint{8 * count.dtype.itemsize}")
+
+    def show_block(i: Array, steps: Array) -> Array:
+        start = i * block
+        shown = lax.dynamic_slice_in_dim(padded, start, block), len(x) - start
+        theirs, remaining = allgather(shown, comm=comm)
+        real = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
+        for side in ("left", "right"):
+            steps = steps.at[jnp.searchsorted(keys, theirs, side)].add(real)
+        return steps
+
+    rounds = allreduce(own_rounds, "max", comm=comm)
+    steps = lax.fori_loop(0, rounds, show_block, jnp.zeros(len(x) + 1, unsigned))
+    # The number of samples below plus the number not above is twice the rank, less one. Counting
+    # from the nearer end keeps the digits of the upper tail.
+    upward = jnp.cumsum(steps)[:-1]
+    downward = 2 * count.astype(unsigned) - upward
+    nearer = jnp.minimum(upward, downward).astype(x.dtype)
+    scores = jax.scipy.special.ndtri((nearer / 2 + 1 / 8) / (count.astype(x.dtype) + 1 / 4))
+    scores = jnp.where(has_nan, jnp.nan, jnp.where(upward > downward, -scores, scores))
+    return jnp.zeros_like(x).at[order].set(scores, unique_indices=True).reshape(chains.shape)
