@@ -52,10 +52,11 @@ def main() -> None:
 
     samples = 3000 if mpijax.rank() == 0 else 1000
     for name, proposal in (("untuned", untuned), ("tuned", tuned)):
-        log_z = mpijax.logmeanexp(log_weights(proposal, last_key, (samples,)))
-        error = abs(log_z - EXACT)
+        log_w = log_weights(proposal, last_key, (samples,))
+        stats = mpijax.stats.importance_stats(log_w)
+        _, k_hat = mpijax.stats.psis(log_w, max_tail=200 * mpijax.size())
         if mpijax.rank() == 0:
-            print(f"{name}: log Z {log_z:.4f}, exact {EXACT:.4f}, absolute error {error:.1e}")
+            print(f"{name}: {stats}, k̂={k_hat:.2f}, absolute error {abs(stats.log_z - EXACT):.1e}")
 
 
 if __name__ == "__main__":

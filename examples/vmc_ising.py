@@ -7,6 +7,7 @@ stochastic reconfiguration joins them:
 """
 
 import argparse
+import functools
 import sys
 
 import jax
@@ -15,13 +16,13 @@ import numpy as np
 from jax import Array
 
 import mpijax
+from mpijax.stats import ChainStats, chain_stats
 
 jax.config.update("jax_enable_x64", True)
 
 SPINS = 10
 HIDDEN = 10
 CHAINS = 64  # on each rank
-DRAWS = 8  # from each chain, in each step
 STEP_SIZE = 0.05
 SHIFT = 1e-3
 EXACT = -2 / np.sin(np.pi / (2 * SPINS))
@@ -29,32 +30,34 @@ EXACT = -2 / np.sin(np.pi / (2 * SPINS))
 
 def log_psi(params: Array, spins: Array) -> Array:
     weights, bias = params[:-HIDDEN].reshape(SPINS, HIDDEN), params[-HIDDEN:]
-    return jnp.log(jnp.cosh(spins @ weights + bias).prod(-1))
+    return jnp.log(jnp.cosh(spins @ weights + bias)).sum(-1)
+
+
+def flip_ratios(params: Array, spins: Array) -> Array:
+    """For each site, the factor by which flipping its spin changes the wave function."""
+    weights, bias = params[:-HIDDEN].reshape(SPINS, HIDDEN), params[-HIDDEN:]
+    slopes = jnp.tanh(spins @ weights + bias)[:, None, :]
+    return (jnp.cosh(2 * weights) - spins[..., None] * slopes * jnp.sinh(2 * weights)).prod(-1)
 
 
 def local_energy(params: Array, spins: Array) -> Array:
-    flipped = spins[..., None, :] * (1 - 2 * jnp.eye(SPINS))
-    field = jnp.exp(log_psi(params, flipped) - log_psi(params, spins)[..., None]).sum(-1)
-    return -(spins * jnp.roll(spins, 1, -1)).sum(-1) - field
+    return -(spins * jnp.roll(spins, 1, -1)).sum(-1) - flip_ratios(params, spins).sum(-1)
 
 
-def sample(params: Array, chains: Array, key: Array) -> Array:
+def sample(params: Array, chains: Array, key: Array, draws: int) -> Array:
     """Continues the chains. Gives spins of shape (chains, draws, spins), a sweep between draws."""
 
-    def flip(state: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Array]:
-        spins, log_amplitude = state
-        site_key, accept_key = jax.random.split(key)
-        sites = jax.random.randint(site_key, (CHAINS,), 0, SPINS)
-        proposed = spins * (1 - 2 * jax.nn.one_hot(sites, SPINS))
-        proposed_log = log_psi(params, proposed).real
-        accept = jax.random.uniform(accept_key, (CHAINS,)) < jnp.exp(
-            2 * (proposed_log - log_amplitude)
-        )
-        spins = jnp.where(accept[:, None], proposed, spins)
-        return (spins, jnp.where(accept, proposed_log, log_amplitude)), spins
+    def flip(spins: Array, chance: tuple[Array, Array]) -> tuple[Array, Array]:
+        site, threshold = chance
+        ratio = flip_ratios(params, spins)[jnp.arange(CHAINS), site]
+        accepted = threshold < ratio.real**2 + ratio.imag**2
+        spins *= 1 - 2 * accepted[:, None] * jax.nn.one_hot(site, SPINS)
+        return spins, spins
 
-    start = chains, log_psi(params, chains).real
-    _, history = jax.lax.scan(flip, start, jax.random.split(key, DRAWS * SPINS))
+    site_key, accept_key = jax.random.split(key)
+    shape = draws * SPINS, CHAINS
+    chances = jax.random.randint(site_key, shape, 0, SPINS), jax.random.uniform(accept_key, shape)
+    _, history = jax.lax.scan(flip, chains, chances)
     return history[SPINS - 1 :: SPINS].swapaxes(0, 1)
 
 
@@ -69,16 +72,35 @@ def solve_sr(slopes: Array, energies: Array) -> Array:
     return jax.scipy.sparse.linalg.cg(metric, force, tol=1e-4, maxiter=100)[0]
 
 
-@jax.jit
-def step(params: Array, chains: Array, key: Array) -> tuple[Array, Array, Array]:
-    draws = sample(params, chains, mpijax.random.rank_key(key))
-    spins = draws.reshape(-1, SPINS)
+def solve_minsr(slopes: Array, energies: Array) -> Array:
+    """The same update from a system in sample space, which is smaller when parameters abound."""
+    count = slopes.shape[1]
+    padded = jnp.pad(slopes, ((0, 0), (0, -count % mpijax.size())))
+    columns = mpijax.alltoall(padded, split_axis=1, tiled=True)  # all samples, some parameters
+    kernel = mpijax.allreduce(columns @ columns.conj().T)
+    everyones = mpijax.allgather(energies, tiled=True)
+    solution = jax.scipy.linalg.solve(
+        kernel + SHIFT * jnp.eye(len(kernel)), everyones, assume_a="pos"
+    )
+    return mpijax.allgather(solution @ columns.conj(), tiled=True)[:count]
+
+
+SOLVERS = {"sr": solve_sr, "minsr": solve_minsr}
+
+
+@functools.partial(jax.jit, static_argnames=["solver", "draws"])
+def step(
+    params: Array, chains: Array, key: Array, solver: str, draws: int
+) -> tuple[Array, Array, ChainStats]:
+    history = sample(params, chains, mpijax.random.rank_key(key), draws)
+    spins = history.reshape(-1, SPINS)
     energies = local_energy(params, spins)
     slopes = jax.vmap(jax.grad(log_psi, holomorphic=True), (None, 0))(params, spins)
-    energy, mean_slope = mpijax.mean((energies, slopes), axis=0)
-    scale = np.sqrt(len(spins) * mpijax.size())
-    update = solve_sr((slopes - mean_slope) / scale, (energies - energy) / scale)
-    return params - STEP_SIZE * update, draws[:, -1], energy.real
+    energy = chain_stats(energies.reshape(CHAINS, draws))
+    slopes -= mpijax.mean(slopes, axis=0)
+    scale = jnp.sqrt(energy.count)
+    update = SOLVERS[solver](slopes / scale, (energies - energy.mean) / scale)
+    return params - STEP_SIZE * update, history[:, -1], energy._replace(mean=energy.mean.real)
 
 
 @jax.jit
@@ -102,25 +124,31 @@ def plot(energies: list[float], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--solver", choices=SOLVERS, default="sr")
+    parser.add_argument("--draws", type=int, help="from each chain in each step (8; for minsr 2)")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", metavar="FILE", help="draw the convergence (needs matplotlib)")
     args = parser.parse_args()
+    draws = args.draws or {"sr": 8, "minsr": 2}[args.solver]
 
     params_key, chains_key, key = jax.random.split(jax.random.key(args.seed), 3)
     params = 0.02 * jax.random.normal(params_key, ((SPINS + 1) * HIDDEN,), complex)
     chains = jax.random.rademacher(mpijax.random.rank_key(chains_key), (CHAINS, SPINS), float)
     energies = []
     for done in range(1, args.steps + 1):
-        params, chains, energy = step(params, chains, jax.random.fold_in(key, done))
-        energies.append(float(energy))
+        params, chains, energy = step(
+            params, chains, jax.random.fold_in(key, done), args.solver, draws
+        )
+        energies.append(float(energy.mean))
         if mpijax.rank() == 0:
             bar = f"[{'#' * (20 * done // args.steps):20}] {done}/{args.steps}"
             end = "\n" if done == args.steps else ""
-            print(f"\r{bar}  E = {energy:.4f} ", end=end, file=sys.stderr, flush=True)
+            print(f"\r{bar}  E = {energy}   ", end=end, file=sys.stderr, flush=True)
 
     final = enumerated_energy(params)
     if mpijax.rank() == 0:
+        print(f"sampled energy {energy}")
         print(f"energy {final:.6f}, exact {EXACT:.6f}, relative error {abs(final / EXACT - 1):.1e}")
         if args.plot:
             plot(energies, args.plot)

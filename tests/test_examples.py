@@ -28,3 +28,14 @@ def test_heat_inverse_has_the_one_process_gradient(tmp_path):
     assert float(re.search(r"one process's by (\S+)", outcome.stdout)[1]) < 1e-14
     assert last_number(outcome, "relative error") < 0.01
     assert (tmp_path / "heat.png").exists()
+
+
+def test_minsr_takes_the_same_steps_as_sr():
+    options = "--steps", "3", "--draws", "2"
+    sr, minsr = (example("vmc_ising.py", "--solver", s, *options).stdout for s in ("sr", "minsr"))
+    energies = [float(re.search(r"^energy (\S+),", text, re.M)[1]) for text in (sr, minsr)]
+    assert abs(energies[0] - energies[1]) < 1e-3 and energies[0] < -10.5
+
+
+def test_smc_finds_the_evidence():
+    assert last_number(example("smc_tempering.py"), "absolute error") < 0.1

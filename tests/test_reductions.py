@@ -23,7 +23,7 @@ def softmax(module, x, axis=None):
     return (np if module is scipy.special else jnp).exp(log_softmax(module, x, axis))
 
 
-PLAIN = ["sum", "mean", "var", "max", "min"]
+PLAIN = ["sum", "mean", "var", "std", "prod", "max", "min"]
 LOGSPACE = {
     "logsumexp": lambda module, x, axis=None: module.logsumexp(x, axis),
     "logmeanexp": logmeanexp,
@@ -41,7 +41,7 @@ def own_part(name, result):
     return uneven(result) if "softmax" in name else result
 
 
-@on_ranks(shm(1, 2, 3) + mpi(3), x64=True)
+@on_ranks(shm(1, 3) + mpi(2), x64=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_equals_one_process_in_one_collective(name):
     data = [random((11, 3), "float64"), random((11, 2), "complex128", seed=1)]
@@ -129,3 +129,60 @@ def test_bad_arguments_are_named():
         mpijax.sum(x, where=x)
     with pytest.raises(ValueError, match=r"b of shape \(2,\)"):
         mpijax.logsumexp(x, b=jnp.ones(2))
+
+
+@on_ranks(shm(3) + mpi(3), x64=True)
+@pytest.mark.parametrize("name", ["argmax", "argmin", "any", "all"])
+def test_indices_and_truths(name):
+    data = [np.round(random((9, 4), d)) for d in ("float64", "complex64", "float16")]
+    data += [random((9, 4), d) for d in ("bool", "int8", "int64", "uint64")]
+    data[0][[4, 7], 1] = data[1][5, 2] = np.nan
+    for axis in (None, 0):
+        function = functools.partial(getattr(mpijax, name), axis=axis)
+        assert_close(
+            function([uneven(x) for x in data]), [getattr(np, name)(x, axis) for x in data]
+        )
+    assert collectives_in(function, data) == ["allreduce"]
+
+
+@on_ranks(shm(3), x64=True)
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_average_and_cov(dtype):
+    x, w = 1e6 + random((12, 3), dtype), random((12,), "float64", 1) ** 2
+    w[:4] = 0  # all of one rank's
+
+    def results(module, cov, x, w):
+        return (
+            module.average(x, 0, weights=w),
+            module.average(x),
+            cov(x, w, 1),
+            cov(x, None, 0),
+            cov(x[:, 0], w, 0),
+        )
+
+    ours = functools.partial(
+        results, mpijax, lambda x, w, ddof: mpijax.cov(x, weights=w, ddof=ddof)
+    )
+    theirs = functools.partial(results, jnp, lambda x, w, ddof: jnp.cov(x.T, aweights=w, ddof=ddof))
+    expected = results(np, lambda x, w, ddof: np.cov(x, rowvar=False, aweights=w, ddof=ddof), x, w)
+    assert_close(jax.jit(ours)(uneven(x), uneven(w)), expected, 1e-9)
+    assert collectives_in(ours, x, w) == 5 * ["allreduce"]
+
+    def loss(f):
+        return lambda data: sum(jnp.sum(y.real + 2 * y.imag) for y in f(*data))
+
+    data = x - 1e6, w + 1e-300  # jnp.cov takes the absolute value of its weights
+    slopes = jax.jit(mpijax.grad(loss(ours), replicated=False))(jax.tree.map(uneven, data))
+    assert_close(slopes, jax.tree.map(uneven, jax.jit(jax.grad(loss(theirs)))(data)), 1e-9)
+
+
+@on_ranks(shm(2))
+def test_counts_are_exact_or_raise():
+    assert mpijax.mean(jnp.ones(own(2**24, 3)), where=jnp.array(True)) == 1
+    assert mpijax.stats.chain_stats(jnp.ones((own(2**24, 1), 1))).count == 2**24 + 1
+    assert mpijax.argmax(jnp.zeros(own(2**24, 2), bool).at[1].set(own(False, True))) == 2**24 + 1
+    vast = jnp.zeros((2**30 + 1, 0))  # long, without taking memory
+    with pytest.raises(jax.errors.JaxRuntimeError, match="2147483650 samples overflow int32"):
+        mpijax.argmax(vast, 0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="x has no entries on any rank"):
+        mpijax.argmin(jnp.zeros(0))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness.catalogue import catalogue
 from harness.jobs import mpi, on_ranks, shm
-from harness.ranks import MPI, assert_close, collectives_in, everyones, mpijax, own
+from harness.ranks import assert_close, collectives_in, everyones, mpijax, on_first_rank, own
 from jax import lax
 
 
@@ -46,9 +46,7 @@ def loss_of(f):
 def model_derivatives():
     """This rank's gradient, and product of the Hessian with a vector."""
     both = jax.jit(lambda xs, vs: jax.jvp(jax.grad(loss_of(model)), (xs,), (vs,)))
-    found = jax.device_get(both(inputs(), inputs(1))) if mpijax.rank() == 0 else None
-    mpijax.barrier()  # in which the others sleep, while one rank compiles
-    return [own(*each) for each in MPI.COMM_WORLD.bcast(found)]
+    return [own(*each) for each in on_first_rank(lambda: jax.device_get(both(inputs(), inputs(1))))]
 
 
 def eager():

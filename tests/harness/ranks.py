@@ -58,6 +58,13 @@ def uneven(x):
     return x[edges[mpijax.rank()] : edges[mpijax.rank() + 1]]
 
 
+def on_first_rank(compute):
+    """The result of an expensive reference, computed once while the other ranks sleep."""
+    found = compute() if mpijax.rank() == 0 else None
+    mpijax.barrier()
+    return MPI.COMM_WORLD.bcast(found)
+
+
 def _pairs(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected), (actual, expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
