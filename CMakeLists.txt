@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20...3.31)
 project(mpijax LANGUAGES CXX)
 
 option(MPIJAX_WERROR "Treat warnings as errors" OFF)
+set(MPIJAX_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,5 +31,10 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Without contraction into FMAs, ranks on different instruction sets get the same bits.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra
                        $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+
+if(MPIJAX_SANITIZE)
+  target_compile_options(_native PRIVATE -O1 -g -fsanitize=${MPIJAX_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(_native PRIVATE -fsanitize=${MPIJAX_SANITIZE})
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION mpijax)

@@ -10,11 +10,12 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-sanitizers soak lint bench
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -24,6 +25,26 @@ test: $(VENV)/with-test
 
 test-slow: $(VENV)/with-test
 	$(BIN)/pytest -q -m slow
+
+# Python is not instrumented, so the sanitizer is preloaded, and cannot tell leaks from caches.
+test-sanitizers: build/shm_stress
+	setarch -R build/shm_stress
+	MPIJAX_SANITIZE=address,undefined $(MAKE) VENV=$(VENV)-asan $(VENV)-asan/with-test
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(VENV)-asan/bin/pytest -q -k 'not memory' \
+	  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py mismatches.py)
+
+build/shm_stress: $(NATIVE)
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
+	  csrc/shm/collectives.cc csrc/shm/steps.cc csrc/monitor/mismatch.cc csrc/reduce/kernel.cc
+
+OPERATIONS ?= 1000000
+RANKS ?= 2 3 4 8
+soak: $(VENV)/built
+	for ranks in $(RANKS); do \
+	  timeout 14400 mpiexec -n $$ranks python tests/soak.py --operations $(OPERATIONS) || exit; \
+	done
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

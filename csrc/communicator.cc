@@ -1,7 +1,6 @@
 #include "communicator.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "error.h"
 #include "settings.h"
@@ -12,11 +11,10 @@ namespace {
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
   const bool one_node = nodes[0] >= 0 && std::ranges::count(nodes, nodes[0]) == group.size;
   if (settings.shm && one_node && group.size > 1) {
-    std::vector<int> ranks(group.size);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    if (TransportPtr shm = make_shm(group, std::move(ranks))) return shm;
+    if (TransportPtr shm = make_shm(group, group.ranks())) return shm;
   }
-  return accumulating(packed(make_mpi(group)), group.size);
+  TransportPtr route = accumulating(packed(make_mpi(group)), group.size);
+  return settings.check ? checked(std::move(route), group) : std::move(route);
 }
 
 }  // namespace
@@ -24,7 +22,8 @@ TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
 Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership membership)
     : id(id),
       group{comm, membership.rank, static_cast<int>(membership.nodes.size())},
-      membership(std::move(membership)) {}
+      membership(std::move(membership)),
+      turns(this->membership.world_ranks) {}
 
 Transport& Communicator::route() {
   if (!route_) route_ = choose_route(group, membership.nodes);
@@ -32,7 +31,7 @@ Transport& Communicator::route() {
 }
 
 void Communicator::meet(const Call& call) {
-  guard([&] { run({.kind = Kind::kBarrier, .call = &call}); });
+  guard(call, [&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }
 
 void Communicator::refuse() const {

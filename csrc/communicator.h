@@ -6,6 +6,8 @@
 
 #include "collective.h"
 #include "error.h"
+#include "monitor/journal.h"
+#include "monitor/presence.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -13,6 +15,7 @@ namespace mpijax {
 // What Python knows about a communicator without communicating.
 struct Membership {
   int rank;
+  std::vector<int> world_ranks;
   std::vector<int> nodes;  // by rank; -1 for a process outside this job's world
   std::int64_t layout;     // a hash of this rank and of the members, which programs carry too
 };
@@ -24,6 +27,7 @@ class Communicator {
   const std::int64_t id;
   const Group group;
   const Membership membership;
+  presence::Turns turns;
 
   // Storage for the lists of the call in progress.
   struct {
@@ -35,12 +39,27 @@ class Communicator {
   Transport& route();
   void forget_route() { route_.reset(); }
 
-  void run(const Collective& collective) { route().run(collective); }
+  void run(const Collective& collective) {
+    take_turn([&] { route().run(collective); });
+  }
+
+  // Does the work of one collective, in which the watchdog then knows whom this rank waits for.
+  template <class Work>
+  void take_turn(Work work) {
+    journal::await(journal::kAllRanks, turns.enter());
+    try {
+      work();
+    } catch (...) {
+      turns.take_back();  // this rank's part is not done
+      throw;
+    }
+  }
 
   // Does the work of one call. A failure other than a Refusal makes all later calls fail.
   template <class Work>
-  void guard(Work work) {
+  void guard(const Call& call, Work work) {
     if (!failure_.empty()) refuse();
+    const journal::Activity activity(id, call);
     try {
       work();
     } catch (const Refusal&) {

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "handlers/targets.h"
+#include "monitor/watchdog.h"
 #include "registry.h"
 #include "requests.h"
 #include "settings.h"
@@ -20,6 +21,10 @@ NB_MODULE(_native, m) {
   nb::class_<Settings>(m, "Settings")
       .def_rw("shm", &Settings::shm)
       .def_rw("shm_dir", &Settings::shm_dir)
+      .def_rw("check", &Settings::check)
+      .def_rw("timeout", &Settings::timeout)
+      .def_rw("warn_after", &Settings::warn_after)
+      .def_rw("log", &Settings::log)
       .def_rw("count_limit", &Settings::count_limit)
       .def_rw("crowded", &Settings::crowded);
   m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
@@ -39,16 +44,44 @@ NB_MODULE(_native, m) {
 
   m.def(
       "add_communicator",
-      [](std::int64_t handle, int rank, std::vector<int> nodes, std::int64_t layout) {
-        return registry::add(mpi::handle(handle), {rank, std::move(nodes), layout});
+      [](std::int64_t handle, int rank, std::vector<int> world_ranks, std::vector<int> nodes,
+         std::int64_t layout) {
+        return registry::add(mpi::handle(handle),
+                             {rank, std::move(world_ranks), std::move(nodes), layout});
       },
-      "handle"_a, "rank"_a, "nodes"_a, "layout"_a);
+      "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a);
   m.def(
       "meet",
       [](std::int64_t id, std::string_view what, std::string_view site) {
         registry::find(id)->meet({what, site, std::hash<std::string_view>{}(what)});
       },
       "id"_a, "what"_a, "site"_a, without_gil);
+  m.def(
+      "forget_routes",
+      [] {
+        for (const auto& comm : registry::all()) comm->forget_route();
+      },
+      without_gil);
+
+  m.def(
+      "open_presence",
+      [](std::int64_t handle, int rank, std::vector<int> world_ranks) {
+        const Group node{mpi::handle(handle), rank, static_cast<int>(world_ranks.size())};
+        presence::open(node, std::move(world_ranks));
+      },
+      "handle"_a, "rank"_a, "world_ranks"_a, without_gil);
+  m.def("leave", &presence::leave);
+  m.def("start_watchdog", &watchdog::start, "world_rank"_a, "watch_ctrl_c"_a);
+  m.def(
+      "watch",
+      [](std::string_view what, std::string_view site, nb::typed<nb::callable, void()> blocking) {
+        const journal::Activity activity(journal::kNoCommunicator, {what, site, 0});
+        blocking();
+      },
+      "what"_a, "site"_a, "blocking"_a);
+  m.def("abort_job", &watchdog::abort_job, "status"_a, without_gil);
+  m.def("abort_job_after", &watchdog::abort_job_after, "seconds"_a, "status"_a);
+
   m.def("outstanding_requests", &requests::outstanding, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);

@@ -22,17 +22,21 @@ std::int64_t add(mpi::Handle comm, Membership membership) {
 }
 
 void remove(std::int64_t id) {
-  const auto removed = find(id);  // so that it is destroyed, which calls MPI, outside the lock
+  find(id)->forget_route();  // which calls MPI, so not under the lock or on the watchdog's thread
   const std::lock_guard lock(mutex);
   communicators.erase(id);
 }
 
-std::shared_ptr<Communicator> find(std::int64_t id) {
+std::shared_ptr<Communicator> try_find(std::int64_t id) {
   const std::lock_guard lock(mutex);
   const auto found = communicators.find(id);
-  if (found != communicators.end()) return found->second;
-  throw Refusal(name_communicator(id), id < next_id ? " has been freed" : " does not exist",
-                "; trace the function again with a live communicator");
+  return found == communicators.end() ? nullptr : found->second;
+}
+
+std::shared_ptr<Communicator> find(std::int64_t id) {
+  if (auto comm = try_find(id)) return comm;
+  throw Refusal(name_communicator(id),
+                " has been freed; trace the function again with a live communicator");
 }
 
 std::vector<std::shared_ptr<Communicator>> all() {

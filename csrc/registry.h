@@ -12,6 +12,7 @@ void remove(std::int64_t id);
 
 // Throws for a communicator that was freed.
 std::shared_ptr<Communicator> find(std::int64_t id);
+std::shared_ptr<Communicator> try_find(std::int64_t id);
 std::vector<std::shared_ptr<Communicator>> all();
 
 }  // namespace mpijax::registry

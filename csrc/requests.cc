@@ -24,9 +24,8 @@ class Messaging : public Request {
 
   bool test() override { return transfer_.test(); }
 
-  void cancel() override {
-    if (receives_) transfer_.cancel();
-  }
+  void cancel() override { transfer_.cancel(); }
+  void announce() const override { transfer_.announce(); }
 
   mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
     if (!receives_) return {};
@@ -49,9 +48,8 @@ class Messaging : public Request {
 
 class Reducing : public Request {
  public:
-  Reducing(const Communicator& comm, const Call& call, std::span<const Leaf> leaves,
-           const Copy& copy)
-      : Request(comm, call), size_(comm.group.size) {
+  Reducing(Communicator& comm, const Call& call, std::span<const Leaf> leaves, const Copy& copy)
+      : Request(comm, call), size_(comm.group.size), turn_(comm.turns.enter()) {
     for (const Leaf& leaf : leaves) {
       const Kernel& partial = leaf.kernel->partial ? *leaf.kernel->partial : *leaf.kernel;
       Joined& joined = joined_[{partial.op, partial.element}];
@@ -74,6 +72,8 @@ class Reducing : public Request {
           });
     }
   }
+
+  void announce() const override { journal::await(journal::kAllRanks, turn_); }
 
   // The signatures come first: after a mismatch the rest may never finish.
   bool test() override {
@@ -129,6 +129,7 @@ class Reducing : public Request {
   }
 
   int size_;
+  std::uint64_t turn_;
   std::map<std::pair<Operator, Element>, Joined> joined_;
   std::vector<Part> parts_;
   std::int64_t signatures_[2];  // the largest, and the complement of the smallest
@@ -169,7 +170,7 @@ std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
   return request;
 }
 
-std::unique_ptr<Request> allreduce(const Communicator& comm, const Call& call,
+std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
                                    std::span<const Leaf> leaves, const Copy& copy) {
   return std::make_unique<Reducing>(comm, call, leaves, copy);
 }

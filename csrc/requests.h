@@ -25,6 +25,7 @@ class Request {
 
   virtual bool test() = 0;
   virtual void cancel() {}
+  virtual void announce() const = 0;
 
   // For a finished request: fills `results`, which have `result_bytes`, and says who sent them.
   virtual mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) = 0;
@@ -40,7 +41,7 @@ std::unique_ptr<Request> send(const Communicator& comm, const Call& call,
                               std::span<const Span> leaves, mpi::Envelope to, const Copy& copy);
 std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
                                  std::vector<std::size_t> leaf_bytes, mpi::Envelope from);
-std::unique_ptr<Request> allreduce(const Communicator& comm, const Call& call,
+std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
                                    std::span<const Leaf> leaves, const Copy& copy);
 
 std::int64_t add(std::unique_ptr<Request> request);

@@ -10,6 +10,10 @@ namespace mpijax {
 struct Settings {
   bool shm = true;
   std::string shm_dir = "/dev/shm";
+  bool check = false;
+  double timeout = 0;
+  double warn_after = 300;
+  bool log = false;
   std::size_t count_limit = INT_MAX;
   bool crowded = false;  // this node has more ranks than cores
 };

@@ -1,7 +1,6 @@
 """Communicators."""
 
 import atexit
-import ctypes
 import sys
 import zlib
 from collections.abc import Sequence
@@ -10,9 +9,10 @@ from typing import Any, Self, TypeAlias
 import jax
 
 from . import _native
-from ._core import checks, queue, runtime, sites
+from ._core import checks, exits, queue, runtime, sites
 from ._core.jax_internals import is_eager
-from ._core.mpi import MPI
+from ._core.mpi import MPI, handle
+from .config import SETTINGS, Config, config
 
 
 @jax.tree_util.register_static
@@ -39,7 +39,7 @@ class Comm:
         parent = mpi4py_comm.mpi if isinstance(mpi4py_comm, Comm) else mpi4py_comm
         _check_mpi4py(parent)
         _wait_outside_trace("Comm()")
-        self._adopt(parent.Dup())
+        self._adopt(runtime.watched("Comm()", parent.Dup))
 
     def _register(self, mpi: MPI.Intracomm) -> Self:
         """Communicates nothing. The entry lasts as long as the MPI communicator."""
@@ -51,8 +51,9 @@ class Comm:
         self.local_rank = nodes[: self.rank].count(nodes[self.rank])
         self._layout = zlib.crc32(repr((self.rank, self._members)).encode())
         self._programs: dict[Any, Any] = {}  # compiled eager calls
-        handle = ctypes.c_int64(mpi.handle).value
-        self._id = _native.add_communicator(handle, self.rank, nodes, self._layout)
+        self._id = _native.add_communicator(
+            handle(mpi), self.rank, self._members, nodes, self._layout
+        )
         _live[self._id] = self
         mpi.Set_attr(_WRAPPER, self)
         return self
@@ -76,7 +77,9 @@ class Comm:
 
     def _split(self, what: str, color: int | None, key: int) -> "Comm | None":
         self._meet(what)
-        mpi = self.mpi.Split(MPI.UNDEFINED if color is None else color, key)
+        mpi = runtime.watched(
+            what, lambda: self.mpi.Split(MPI.UNDEFINED if color is None else color, key)
+        )
         return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi))
 
     def split(self, color: int | None, key: int = 0) -> "Comm | None":
@@ -98,6 +101,11 @@ class Comm:
             raise ValueError(f"mpijax: ranks={ranks} names a rank twice")
         color, key = (0, ranks.index(self.rank)) if self.rank in ranks else (None, 0)
         return self._split(f"group({ranks})", color, key)
+
+    @property
+    def transport(self) -> str:
+        """What carries this communicator's collectives on the host, such as "shm" or "mpi"."""
+        return _native.route(resolve(self)._id)
 
     def to_world(self, rank: int) -> int:
         """The world rank of this communicator's ``rank``."""
@@ -191,15 +199,33 @@ def local_rank(*, comm: CommLike = None) -> int:
 def synchronize() -> None:
     """Waits until all calls that this process has queued are done. It is not a barrier.
 
-    Call it before using mpi4py on a communicator that jitted code also uses.
+    Call it before using mpi4py on a communicator that jitted code also uses, and before another
+    thread takes over the communication.
     """
-    queue.finish()
+    try:
+        queue.finish()
+    finally:
+        queue.release()
+
+
+def _change_setting(name: str, value: Any) -> None:
+    agree, what = SETTINGS[name].agree, f"config.{name} = ..."
+    if not agree:
+        queue.drain()
+        config._store(name, value)
+        return
+    _world._meet(what)
+    config._store(name, agree(runtime.watched(what, lambda: _world.mpi.allgather(value))))
+    _native.forget_routes()
+    _world._meet(what)
 
 
 def _finish_work() -> None:
+    exits.abort_if_failed()
     queue.drain()
     for request in _native.abandon_requests():
         print(f"mpijax: rank {_world.rank} never waited for {request}", file=sys.stderr)
+    _native.leave()
 
 
 def _before_finalize(*_: Any) -> None:
@@ -216,6 +242,7 @@ _WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._rele
 _world = Comm.__new__(Comm)._register(_mpi_world)
 _native.meet(_world._id, "import mpijax", sites.caller())
 
+Config._change = _change_setting
 atexit.register(_finish_work)
 # MPI_Finalize begins by deleting those of COMM_SELF.
 MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from . import _native
 
@@ -23,18 +23,31 @@ def _count(value: Any) -> int:
     return int(value)
 
 
+def _seconds(value: Any) -> float:
+    if not float(value) >= 0:
+        raise ValueError
+    return float(value)
+
+
 @dataclass(frozen=True)
 class Setting:
     default: Any
-    parse: Callable[[Any], Any]
-    expected: str
+    parse: Callable[[Any], Any] = _switch
+    expected: str = "0 or 1"
     # For a setting that must be the same on all ranks: the value to use, given theirs.
     agree: Callable[[list[Any]], Any] | None = None
 
 
 SETTINGS = {
-    "shm": Setting(True, _switch, "0 or 1", agree=all),
+    "shm": Setting(True, agree=all),
     "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
+    "check": Setting(False, agree=any),
+    "timeout": Setting(
+        0.0, lambda value: _seconds(value or 0), "a number of seconds, or 0 for none"
+    ),
+    "warn_after": Setting(300.0, _seconds, "a number of seconds"),
+    "log": Setting(False),
+    "abort_on_error": Setting(True),
     "count_limit": Setting(2**31 - 1, _count, "a number of bytes below 2**31", agree=min),
 }
 
@@ -49,11 +62,22 @@ def _parse(name: str, value: Any, shown_as: str) -> Any:
 
 
 class Config:
-    """The settings, which start from the environment."""
+    """The settings, which start from the environment.
+
+    Assigning one that chooses a transport or a check is collective over the world.
+    """
 
     shm: bool
     shm_dir: str
+    check: bool
+    timeout: float
+    warn_after: float
+    log: bool
+    abort_on_error: bool
     count_limit: int
+
+    # Set by mpijax.comm, which needs the settings first.
+    _change: ClassVar[Callable[[str, Any], None]]
 
     def __init__(self) -> None:
         for name, setting in SETTINGS.items():
@@ -61,9 +85,21 @@ class Config:
             given = os.environ.get(variable)
             self._store(name, _parse(name, given, variable) if given else setting.default)
 
+    def update(self, name: str, value: Any) -> None:
+        """The same as assigning the attribute."""
+        if name not in SETTINGS:
+            raise AttributeError(
+                f"mpijax: there is no setting {name!r}, only {', '.join(SETTINGS)}"
+            )
+        Config._change(name, _parse(name, value, f"config.{name}"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.update(name, value)
+
     def _store(self, name: str, value: Any) -> None:
         vars(self)[name] = value
-        setattr(_native.settings(), name, value)
+        if hasattr(_native.Settings, name):
+            setattr(_native.settings(), name, value)
 
     def _agree(self, everyone: list[dict[str, Any]]) -> None:
         for name, setting in SETTINGS.items():

@@ -15,7 +15,7 @@ from ._core import operations, operators, ordering
 from ._core.dispatch import public
 from ._core.leaves import PyTree, is_inexact
 from ._core.plan import Bound, Plan
-from ._core.primitive import plan_for
+from ._core.primitive import plan_for, tie
 from ._core.reducing import reduce_with
 from ._core.samples import Axis, Samples, samples_of, summarise
 from ._core.slopes import ties
@@ -104,6 +104,7 @@ def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
         for part in ([best.real, best.imag] if jnp.iscomplexobj(x) else [best])
     ]
     keys = [jnp.where(jnp.isnan(best), ~jnp.zeros_like(k), k if op == "max" else ~k) for k in keys]
+    (index,) = tie([index], [] if count else [x])
     return FirstMax(index, keys, count), BoundedCount.of(count)
 
 

@@ -59,3 +59,9 @@ def test_messages_and_requests():
         assert_filled(mpijax.recv(like, 0), 7)
         assert_filled(mpijax.irecv(like, 0).wait(), 8)
     assert_filled(mpijax.iallreduce(filled(own(1, 2), LONG)).wait(), 3)
+
+
+@on_ranks(shm(2), limit=600)
+def test_an_index_past_int32_raises():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="overflow int32; enable jax_enable_x64"):
+        mpijax.argmax(filled(1, 2**30 + 1))

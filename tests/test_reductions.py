@@ -181,8 +181,34 @@ def test_counts_are_exact_or_raise():
     assert mpijax.mean(jnp.ones(own(2**24, 3)), where=jnp.array(True)) == 1
     assert mpijax.stats.chain_stats(jnp.ones((own(2**24, 1), 1))).count == 2**24 + 1
     assert mpijax.argmax(jnp.zeros(own(2**24, 2), bool).at[1].set(own(False, True))) == 2**24 + 1
-    vast = jnp.zeros((2**30 + 1, 0))  # long, without taking memory
+    from mpijax._core import summaries  # test_large.py has this with a real array
+
     with pytest.raises(jax.errors.JaxRuntimeError, match="2147483650 samples overflow int32"):
-        mpijax.argmax(vast, 0)
+        summaries.merge("count", None, summaries.BoundedCount.of(2**30 + 1))
     with pytest.raises(jax.errors.JaxRuntimeError, match="x has no entries on any rank"):
         mpijax.argmin(jnp.zeros(0))
+
+
+@on_ranks(shm(3))
+def test_a_rank_without_samples_stays_in_a_batch():
+    x, where = random((2, 6)), random((2, 6), bool) | (np.arange(6) == 4)
+
+    def everything(x, where):
+        masked = [getattr(mpijax, name)(x, where=where) for name in [*NAMES[:-2], "any"]]
+        weights = where * 1.0
+        plain = [
+            mpijax.argmax(x + 1j),
+            mpijax.average(x, weights=weights),
+            mpijax.cov(x),
+            mpijax.max(1j * x),
+        ]
+        return (
+            masked,
+            plain,
+            mpijax.stats.importance_stats(x, x, where=where),
+            mpijax.stats.psis(x, max_tail=5)[1],
+        )
+
+    x, where = uneven(x.T).T, uneven(where.T).T
+    one_by_one = jax.jit(lambda: jax.lax.map(lambda lane: everything(*lane), (x, where)))
+    assert_close(jax.jit(jax.vmap(everything))(x, where), one_by_one())

@@ -23,7 +23,7 @@ def test_the_ranks_agree_on_a_transport(tmp_path, shm, route):
         from mpi4py import MPI
         os.environ["MPIJAX_SHM"] = str({shm}[MPI.COMM_WORLD.rank])
         import mpijax
-        assert mpijax._native.route(0) == "{route}"
+        assert mpijax.world().transport == "{route}"
         assert mpijax.local_rank() == mpijax.rank()
         assert mpijax.allreduce(1) == 2
     """

@@ -1,5 +1,7 @@
 #include "handlers/frame.h"
 
+#include "settings.h"
+
 namespace mpijax {
 namespace {
 
@@ -67,7 +69,12 @@ const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_b
   return kernel;
 }
 
-void Frame::run(const Collective& collective) const { comm.run(collective); }
+void Frame::run(const Collective& collective) const {
+  comm.run(collective);
+  if (!settings.log) return;
+  usage = {std::max(collective.in_rows, collective.out_rows) * collective.row_bytes(),
+           comm.route().name()};
+}
 
 void Frame::fetch(void* host, const void* operand, std::size_t bytes) const {
   copy_bytes(host, operand, bytes);

@@ -52,6 +52,12 @@ class Frame {
   const Call call;
   const std::span<const std::int64_t> parameters;
 
+  // What the log says about the call.
+  mutable struct {
+    std::size_t bytes = 0;
+    std::string transport = "mpi";
+  } usage;
+
   // The token comes last, and is not counted.
   std::size_t num_args() const { return args_.size() - 1; }
   std::size_t num_results() const { return results_.size() - 1; }

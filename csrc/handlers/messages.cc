@@ -36,7 +36,10 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
 
 std::vector<Span> operand_spans(const Frame& frame, std::size_t count) {
   std::vector<Span> spans(count);
-  for (std::size_t i = 0; i < count; ++i) spans[i] = frame.arg(i).span();
+  for (std::size_t i = 0; i < count; ++i) {
+    spans[i] = frame.arg(i).span();
+    frame.usage.bytes += spans[i].bytes;
+  }
   return spans;
 }
 
@@ -44,7 +47,10 @@ std::vector<Span> operand_spans(const Frame& frame, std::size_t count) {
 std::vector<Span> result_spans(const Frame& frame) {
   require(frame.num_results() >= 2, "results for the status");
   std::vector<Span> spans(frame.num_results() - 2);
-  for (std::size_t i = 0; i < spans.size(); ++i) spans[i] = frame.result(i).span();
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    spans[i] = frame.result(i).span();
+    frame.usage.bytes += spans[i].bytes;
+  }
   return spans;
 }
 
@@ -64,6 +70,7 @@ Copy storing(const Frame& frame) {
 
 template <class Pending>
 void complete(Pending& pending) {
+  pending.announce();
   for (Wait wait(Wait::kForMessage); !pending.test();) wait.pause();
 }
 
@@ -137,6 +144,7 @@ void iallreduce(const Frame& frame) {
   for (std::size_t i = 0; i < frame.num_args(); ++i) {
     const Array array = frame.arg(i);
     leaves.push_back({array.data, nullptr, array.bytes, frame.kernel(i, array, array.bytes)});
+    frame.usage.bytes += array.bytes;
   }
   give_handle(frame, requests::allreduce(frame.comm, frame.call, leaves, fetching(frame)));
 }

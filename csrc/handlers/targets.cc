@@ -1,7 +1,12 @@
 #include "handlers/targets.h"
 
+#include <chrono>
+#include <cstdio>
+#include <iomanip>
+
 #include "handlers/operations.h"
 #include "registry.h"
+#include "settings.h"
 
 namespace mpijax {
 namespace {
@@ -12,6 +17,18 @@ using Integers = ffi::Span<const std::int64_t>;
 std::string eager_site;
 
 enum Header { kCommunicator, kLayout, kSignature, kParameters };
+
+void run_and_log(Operation operation, const Frame& frame) {
+  const auto start = std::chrono::steady_clock::now();
+  operation(frame);
+  const std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
+  const Communicator& comm = frame.comm;
+  const std::string line =
+      text("mpijax: rank ", comm.group.rank, comm.id ? " of " + name_communicator(comm.id) : "",
+           ": ", frame.call.what, " at ", frame.call.site, ": ", frame.usage.bytes, " bytes, ",
+           frame.usage.transport, ", ", std::fixed, std::setprecision(1), taken.count(), " us\n");
+  std::fputs(line.c_str(), stderr);
+}
 
 // Exceptions end here: XLA takes errors as values.
 ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingRets results,
@@ -26,10 +43,9 @@ ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingR
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
     const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
-    comm->guard([&] {
-      operation(Frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
-                      {operators.begin(), operators.end()}));
-    });
+    const Frame frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
+                      {operators.begin(), operators.end()});
+    comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     const std::string_view name = what.substr(0, what.find('('));

@@ -26,9 +26,9 @@ std::string excerpt(std::string_view what, std::size_t difference) {
 
 }  // namespace
 
-void write_account(const Call& call, std::byte* account) {
-  const std::string both = text(call.site, '\n', call.what).substr(0, kAccountBytes - 1);
-  std::memcpy(account, both.c_str(), both.size() + 1);
+void write_account(const Call& call, std::span<std::byte> account) {
+  const std::string both = text(call.site, '\n', call.what).substr(0, account.size() - 1);
+  std::memcpy(account.data(), both.c_str(), both.size() + 1);
 }
 
 void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const int> ranks) {

@@ -11,7 +11,7 @@ namespace mpijax {
 // An account is one rank's call as text of a fixed size, so that ranks can exchange them.
 inline constexpr std::size_t kAccountBytes = 64 << 10;
 
-void write_account(const Call& call, std::byte* account);
+void write_account(const Call& call, std::span<std::byte> account);
 
 [[noreturn]] void throw_mismatch(std::span<const std::byte* const> accounts,
                                  std::span<const int> ranks);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "monitor/journal.h"
 #include "mpi/api.h"
 
 namespace mpijax {
@@ -10,14 +11,18 @@ namespace mpijax {
 void Wait::rest() {
   using namespace std::chrono_literals;
   const auto now = std::chrono::steady_clock::now();
-  if (since_ == decltype(since_){}) since_ = now;
+  if (since_ == decltype(since_){}) {
+    since_ = now;
+    ++journal::state.waits;
+  }
+  journal::throw_if_stopped();
   const std::chrono::nanoseconds waited = now - since_;
 
   // A peer may be held up by a message from this rank.
   if (reason_ == kForMemory && waited > 20us) mpi::progress();
   if (waited < (reason_ == kForMemory ? 2ms : 1s)) return std::this_thread::yield();
   // Short enough to add only a few per cent to the wait.
-  std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 200us));
+  std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 1ms));
 }
 
 }  // namespace mpijax

@@ -6,7 +6,8 @@
 
 namespace mpijax {
 
-// The pause between two polls. It spins at first, then yields the core, then sleeps.
+// The pause between two polls. It spins at first, then yields the core, then sleeps. It throws
+// when the watchdog gives the call up.
 class Wait {
  public:
   enum Reason {

@@ -1,13 +1,19 @@
 #include "mpi/transfer.h"
 
+#include <thread>
 #include <vector>
 
 #include "error.h"
+#include "monitor/journal.h"
 
 namespace mpijax::mpi {
 
 Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope)
-    : comm_(comm), spans_(spans), envelope_(envelope), done_(envelope.peer == constants.proc_null) {
+    : mode_(mode),
+      comm_(comm),
+      spans_(spans),
+      envelope_(envelope),
+      done_(envelope.peer == constants.proc_null) {
   if (done_) return;
   for (const Span& span : spans) bytes_ += span.bytes;
   if (mode == kSend) {
@@ -57,7 +63,18 @@ bool Transfer::test() {
 
 void Transfer::cancel() {
   if (!message_) done_ = true;
-  if (!done_) Cancel(&request_);
+  if (!done_ && mode_ != kSend) Cancel.unchecked(&request_);
+}
+
+Transfer::~Transfer() {
+  cancel();
+  for (int flag = done_; !flag && Test.unchecked(&request_, &flag, &status_) == 0;)
+    std::this_thread::yield();
+}
+
+void Transfer::announce() const {
+  if (!done_)
+    journal::await(envelope_.peer == constants.any_source ? journal::kAnyRank : envelope_.peer);
 }
 
 Envelope Transfer::checked() const {

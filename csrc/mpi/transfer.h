@@ -30,8 +30,14 @@ class Transfer {
 
   Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope);
 
+  Transfer(const Transfer&) = delete;
+  // Waits for MPI to let go of the memory. If it never does, the watchdog ends the job.
+  ~Transfer();
+
   bool test();
   void cancel();
+  // Tells the watchdog whom a wait for this is for.
+  void announce() const;
 
   // For a finished receive: throws unless the message was the expected one, and says whose it was.
   Envelope checked() const;
@@ -41,6 +47,7 @@ class Transfer {
   void post_receive(int source, int tag, bool guarded);
   std::size_t arrived_bytes() const;
 
+  Mode mode_;
   Handle comm_;
   std::span<const Span> spans_;
   std::size_t bytes_ = 0;

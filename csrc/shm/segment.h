@@ -19,6 +19,7 @@ class Segment {
   ~Segment();
 
   std::byte* data() const { return data_; }
+  int file() const { return file_; }
 
  private:
   static std::unique_ptr<Segment> try_share(Group group, std::size_t part_bytes, bool by_name);

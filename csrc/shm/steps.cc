@@ -21,7 +21,7 @@ bool Steps::publish_and_wait(std::uint64_t signature) {
 
 // Every rank compares with every other, so all of them come here.
 void Steps::report_mismatch(const Call& call) {
-  write_account(call, begin(kAccountBytes));
+  write_account(call, {begin(kAccountBytes), kAccountBytes});
   publish_and_wait(0);
   std::vector<const std::byte*> accounts;
   for (int peer = 0; peer < size(); ++peer) accounts.push_back(from(peer));

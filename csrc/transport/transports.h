@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "collective.h"
@@ -15,6 +16,12 @@ struct Group {
   mpi::Handle comm;
   int rank;
   int size;
+
+  std::vector<int> ranks() const {
+    std::vector<int> all(size);
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+  }
 };
 
 // One MPI call per leaf. It cannot take kernels that have a `partial`.
@@ -29,6 +36,9 @@ TransportPtr packed(TransportPtr inner);
 
 // Replaces kernels by their `partial`, for transports that reduce in several folds.
 TransportPtr accumulating(TransportPtr inner, int size);
+
+// Compares the ranks' calls first, at the cost of a round through MPI.
+TransportPtr checked(TransportPtr inner, Group group);
 
 class Wrapper : public Transport {
  public:

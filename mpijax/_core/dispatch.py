@@ -113,7 +113,7 @@ def run_now(
         if len(comm._programs) >= _MOST_PROGRAMS:
             del comm._programs[next(iter(comm._programs))]
         program = comm._programs[key] = _compile(function, static)
-    queue.drain()
+    queue.take_turn()
     _native.set_eager_site(line)
     try:
         result = _dispatch(program, arguments)

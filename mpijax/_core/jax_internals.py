@@ -19,6 +19,7 @@ EFFECT = Communication()
 
 for _allowed in (
     effects.ordered_effects,
+    effects.shardable_ordered_effects,  # so that our own refusal, with its advice, comes first
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
@@ -41,6 +42,12 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
 def lower_with_new_token(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     inner = ctx.replace(tokens_in=mlir.TokenSet.create([EFFECT]), tokens_out=None)
     return mlir.lower_fun(function)(inner, *operands)
+
+
+def num_devices(ctx: Any) -> int:
+    """On how many devices the program that is being lowered will run."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
 
 
 def pass_token(ctx: Any, token: Any) -> None:

@@ -13,7 +13,7 @@ from jax.interpreters import ad, mlir
 
 from ..comm import CommLike, resolve
 from . import checks, dispatch, lowering
-from .jax_internals import EFFECT, pass_token, register_batching
+from .jax_internals import EFFECT, num_devices, pass_token, register_batching
 from .leaves import Leaves, PyTree, is_inexact
 from .plan import Phase, Plan
 
@@ -21,7 +21,17 @@ Arrays = Sequence[Array]
 Shape = tuple[int, ...]
 
 
+def _check_one_device(count: int) -> None:
+    if count > 1:
+        raise NotImplementedError(
+            f"mpijax: a call cannot be part of a program on {count} devices (a sharded jit, "
+            "shard_map or pmap). Start one rank for each device; or reduce with jax.lax.psum "
+            "there, put the result on one device with jax.device_put, and call outside."
+        )
+
+
 def plan_for(name: str, comm: CommLike, **options: Any) -> Plan:
+    _check_one_device(jax.sharding.get_abstract_mesh().size)
     comm = resolve(comm)
     if "root" in options:
         options["root"] = checks.member(options["root"], "root", comm.size)
@@ -113,6 +123,7 @@ class Operation:
             return dispatch.run_now(self.bind, plan.comm, static, arguments, plan.site)
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
+        _check_one_device(num_devices(ctx))
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
         results, token = self.lower(self, inner, operands[:used], ctx.tokens_in.get(EFFECT), plan)

@@ -1,18 +1,24 @@
-"""Start-up: registers the handlers with XLA, and finds out where the ranks of the job are."""
+"""Start-up: checks the environment, registers the handlers, and finds out where the ranks are."""
 
+import atexit
 import os
 import re
+import signal
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import jaxlib
 
 from .. import _native
 from ..config import config
-from . import mpi
+from . import exits, mpi, sites
 from .mpi import MPI
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,13 @@ class Placement:
     node: int  # the lowest world rank that shares memory with this one
     host: str
     cores: int  # a bit for each core that the rank may run on
+
+
+def watched(what: str, blocking: Callable[[], T]) -> T:
+    """Runs a blocking mpi4py call under the watchdog."""
+    results = []
+    _native.watch(what, sites.caller(), lambda: results.append(blocking()))
+    return results[0]
 
 
 def _check_jaxlib() -> None:
@@ -36,11 +49,14 @@ def _check_jaxlib() -> None:
         )
 
 
-def _own_placement(world: MPI.Intracomm) -> Placement:
+def _join_node(world: MPI.Intracomm) -> Placement:
     node = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank))
-    first = node.bcast(world.rank)
+    neighbours = node.allgather(world.rank)
+    _native.open_presence(mpi.handle(node), node.rank, neighbours)
     node.Free()
-    return Placement(first, socket.gethostname(), sum(1 << c for c in os.sched_getaffinity(0)))
+    return Placement(
+        neighbours[0], socket.gethostname(), sum(1 << c for c in os.sched_getaffinity(0))
+    )
 
 
 def _is_crowded(placements: list[Placement], host: str) -> bool:
@@ -51,16 +67,27 @@ def _is_crowded(placements: list[Placement], host: str) -> bool:
     return len(neighbours) > cores.bit_count()
 
 
-def start() -> tuple[MPI.Intracomm, list[Placement]]:
-    """Collective. Gives a private duplicate of the world, and the placement of each rank."""
-    _check_jaxlib()
-    mpi.bind()
-    for name, handler in _native.cpu_targets().items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
-
+def _join_job() -> tuple[MPI.Intracomm, list[Placement]]:
     world = MPI.COMM_WORLD.Dup()
-    own = _own_placement(world)
+    world.Set_errhandler(MPI.ERRORS_RETURN)
+    own = _join_node(world)
     placements, settings = zip(*world.allgather((own, vars(config))), strict=True)
     config._agree(list(settings))
     _native.settings().crowded = _is_crowded(list(placements), own.host)
     return world, list(placements)
+
+
+def start() -> tuple[MPI.Intracomm, list[Placement]]:
+    """Collective. Gives a private duplicate of the world, and the placement of each rank."""
+    mpi.check_environment()
+    mpi.bind()
+    exits.install()
+    atexit.register(exits.abort_if_failed)
+    _check_jaxlib()
+    for name, handler in _native.cpu_targets().items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    # A program that handles Ctrl-C itself may want to go on communicating.
+    _native.start_watchdog(
+        MPI.COMM_WORLD.rank, signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    return watched("import mpijax", _join_job)

@@ -276,10 +276,17 @@ class Spread(Summary):
         return SpreadResult(None, None, unit * weight, share * self._sum(centred), share * excess)
 
 
+def _empties(tree: PyTree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.size(leaf) == 0]
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _merge(plan: Plan, summaries: list[Summary]) -> list[Any]:
     plan = plan.replace(ops=tuple(summary.op for summary in summaries))
-    records = operations.allreduce.bind(plan, [summary.record() for summary in summaries])
+    # Some of jax.numpy gives a constant for empty input. A rank without samples must still depend
+    # on them, or it would stay out of a batch, or of the backward pass.
+    records = [tie([s.record()], _empties(s))[0] for s in summaries]
+    records = operations.allreduce.bind(plan, records)
     return [summary.unpack(record) for summary, record in zip(summaries, records, strict=True)]
 
 
@@ -298,9 +305,7 @@ def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
     _, local = jax.jvp(residuals, ({i: leaves[i] for i in moving},), (moving,))
     flat = jax.tree.leaves(local, is_leaf=lambda part: part is None)
     parts = [part for part in flat if part is not None]
-    # Some of jax.numpy gives a constant for empty input. A rank without samples must still depend
-    # on them, or it would stay out of the backward pass.
-    parts = tie(parts, [dot for dot in moving.values() if dot.size == 0])
+    parts = tie(parts, _empties(moving))
     values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
     plan = plan.replace(labels=("",) * len(parts)).using("sum")
     totals = iter(operations.allreduce.bind_tangents(plan, parts, values[:1]))

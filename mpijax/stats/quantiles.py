@@ -27,10 +27,15 @@ def _census(name: str, x: Array, comm: Comm) -> tuple[Array, Array]:
     return count.as_integer(), has_nan
 
 
+def _capped(keys: Array, length: int) -> Array:
+    """With the largest key appended. Under vmap, a search among no keys would lose the batch."""
+    return lax.pad(keys, ~jnp.zeros((), keys.dtype), [(0, length, 0)])
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _select(x: Array, positions: Array, comm: Comm) -> Array:
     """The values at these positions of the sorted samples, found one bit at a time."""
-    keys = jnp.sort(ordering.to_key(x), stable=False)
+    keys = _capped(jnp.sort(ordering.to_key(x), stable=False), 1)
     bits = 8 * keys.dtype.itemsize
 
     def try_bit(i: Array, found: Array) -> Array:
@@ -105,7 +110,7 @@ def normal_scores(chains: Array, comm: Comm) -> Array:
     block = min(max(4 * chains.shape[1], 256), 2**14)  # the same on all ranks
     own_rounds = -(-len(x) // block)
     keys, order = lax.sort_key_val(ordering.to_key(x), jnp.arange(len(x)), is_stable=False)
-    padded = jnp.pad(keys, (0, block))
+    padded = _capped(keys, block)
     unsigned = jnp.dtype(f"uint{8 * count.dtype.itemsize}")
 
     def show_block(i: Array, steps: Array) -> Array:
@@ -114,7 +119,7 @@ def normal_scores(chains: Array, comm: Comm) -> Array:
         theirs, remaining = allgather(shown, comm=comm)
         real = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
         for side in ("left", "right"):
-            steps = steps.at[jnp.searchsorted(keys, theirs, side)].add(real)
+            steps = steps.at[jnp.searchsorted(padded, theirs, side)].add(real, mode="drop")
         return steps
 
     rounds = allreduce(own_rounds, "max", comm=comm)
@@ -126,4 +131,4 @@ def normal_scores(chains: Array, comm: Comm) -> Array:
     nearer = jnp.minimum(upward, downward).astype(x.dtype)
     scores = jax.scipy.special.ndtri((nearer / 2 + 1 / 8) / (count.astype(x.dtype) + 1 / 4))
     scores = jnp.where(has_nan, jnp.nan, jnp.where(upward > downward, -scores, scores))
-    return jnp.zeros_like(x).at[order].set(scores, unique_indices=True).reshape(chains.shape)
+    return (x.at[order].set(scores, unique_indices=True) if len(x) else x).reshape(chains.shape)

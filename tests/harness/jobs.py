@@ -13,6 +13,10 @@ def mpi(*counts):
     return [Job("mpi", ranks, (("shm", 0),)) for ranks in counts]
 
 
+def checked(*counts):
+    return [Job("checked", ranks, (("shm", 0), ("check", 1))) for ranks in counts]
+
+
 def chunked(*counts):
     """MPI, with counts that seem to overflow at a thousand bytes."""
     return [Job("chunked", ranks, (("shm", 0), ("count_limit", 1000))) for ranks in counts]

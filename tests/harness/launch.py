@@ -30,9 +30,9 @@ def environment(**settings):
     }
 
 
-def start(ranks, arguments, *, limit, cwd=TESTS, **settings):
+def start(ranks, arguments, *, limit, cwd=TESTS, options=(), **settings):
     """Starts Python with ``arguments``. With ``ranks=None`` there is no launcher."""
-    options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
+    options = [*options, *(["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else [])]
     launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
     return subprocess.Popen(
         ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],

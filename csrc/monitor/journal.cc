@@ -1,0 +1,89 @@
+#include "monitor/journal.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "buffer.h"
+#include "communicator.h"
+#include "error.h"
+
+namespace mpijax::journal {
+namespace {
+
+// A copy, since the program that owns the text may be gone when it is read.
+template <std::size_t kCapacity>
+struct Text {
+  void assign(std::string_view whole) {
+    size = whole.size();
+    copy_bytes(start, whole.data(), std::min(size, kCapacity));
+  }
+  std::string str() const {
+    return std::string(start, std::min(size, kCapacity)) + (size > kCapacity ? "..." : "");
+  }
+
+  std::size_t size;
+  char start[kCapacity];
+};
+
+struct Record {
+  std::int64_t comm_id;
+  Text<160> what;
+  Text<64> site;
+  std::string call() const { return text(what.str(), " at ", site.str()); }
+};
+
+constexpr std::uint64_t kKept = 8;
+
+std::mutex mutex;
+Record ring[kKept];
+auto& stop_reason = *new std::string;  // never destroyed, like the watchdog's thread
+
+}  // namespace
+
+Activity::Activity(std::int64_t comm_id, const Call& call) {
+  const std::lock_guard lock(mutex);
+  if (state.busy.load(std::memory_order_acquire)) {
+    throw Refusal(
+        "another thread is in a call, and their order is undefined; communicate from one thread");
+  }
+  const std::uint64_t serial = state.serial.load(std::memory_order_relaxed) + 1;
+  Record& record = ring[serial % kKept];
+  record.comm_id = comm_id;
+  record.what.assign(call.what);
+  record.site.assign(call.site);
+  await(kAllRanks);
+  state.serial.store(serial, std::memory_order_relaxed);
+  state.busy.store(true, std::memory_order_release);
+}
+
+Entry current() {
+  const std::lock_guard lock(mutex);
+  const Record& record = ring[state.serial % kKept];
+  return {record.comm_id, record.call()};
+}
+
+std::string recent() {
+  const std::lock_guard lock(mutex);
+  const std::uint64_t last = state.serial;
+  std::string lines;
+  for (std::uint64_t serial = last - std::min(last, kKept) + 1; serial <= last; ++serial) {
+    const Record& record = ring[serial % kKept];
+    lines += text("\n  ", serial, ": ", record.call());
+    if (record.comm_id > 0) lines += text(", on ", name_communicator(record.comm_id));
+  }
+  return lines;
+}
+
+void stop(std::uint64_t serial, std::string reason) {
+  const std::lock_guard lock(mutex);
+  stop_reason = std::move(reason);
+  state.stopped = serial;
+}
+
+void throw_if_stopped() {
+  if (!state.busy || state.stopped != state.serial) return;
+  const std::lock_guard lock(mutex);
+  throw Error(stop_reason);
+}
+
+}  // namespace mpijax::journal

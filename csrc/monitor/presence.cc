@@ -1,0 +1,97 @@
+#include "monitor/presence.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "shm/segment.h"
+
+namespace mpijax::presence {
+namespace {
+
+struct Slot {
+  std::atomic<std::uint64_t> key;  // 0 while unused
+  std::atomic<std::uint64_t> count;
+};
+
+struct alignas(4096) Page {
+  std::atomic<bool> left;
+  Slot slots[255];
+
+  // The slot with this key, or else the first unused one, or else null.
+  Slot* slot_for(std::uint64_t key) {
+    Slot* const found =
+        std::ranges::find_if(slots, [&](const Slot& s) { return s.key == key || s.key == 0; });
+    return found == std::end(slots) ? nullptr : found;
+  }
+};
+
+struct Board {
+  std::unique_ptr<shm::Segment> segment;
+  std::vector<int> world_ranks;
+  int rank;
+
+  Page& page(int local_rank) const { return reinterpret_cast<Page*>(segment->data())[local_rank]; }
+};
+
+Board* board = nullptr;  // never destroyed, like the watchdog's thread
+
+std::optional<int> local_rank_of(int world_rank) {
+  if (!board) return {};
+  const auto found = std::ranges::find(board->world_ranks, world_rank);
+  if (found == board->world_ranks.end()) return {};
+  return static_cast<int>(found - board->world_ranks.begin());
+}
+
+// Each rank locks one byte of the file. The kernel drops the lock when the process dies.
+struct flock life_sign(int local_rank) {
+  struct flock lock = {};
+  lock.l_type = F_WRLCK;
+  lock.l_start = local_rank;
+  lock.l_len = 1;
+  return lock;
+}
+
+}  // namespace
+
+void open(Group node, std::vector<int> world_ranks) {
+  if (node.size == 1) return;
+  auto segment = shm::Segment::share(node, sizeof(Page));
+  if (!segment) return;
+  struct flock lock = life_sign(node.rank);
+  if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return;
+  board = new Board{std::move(segment), std::move(world_ranks), node.rank};
+}
+
+void leave() {
+  if (board) board->page(board->rank).left = true;
+}
+
+Turns::Turns(std::span<const int> world_ranks) {
+  const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
+                               world_ranks.size_bytes());
+  key_ = std::hash<std::string_view>{}(bytes) | 1;
+  if (Slot* const slot = board ? board->page(board->rank).slot_for(key_) : nullptr) {
+    slot->key = key_;
+    count_ = &slot->count;
+  }
+}
+
+bool Turns::is_behind(int world_rank, std::uint64_t turn) const {
+  const std::optional<int> local_rank = local_rank_of(world_rank);
+  const Slot* const slot = local_rank ? board->page(*local_rank).slot_for(key_) : nullptr;
+  return slot && slot->count < turn;
+}
+
+Fate fate_of(int world_rank) {
+  const std::optional<int> local_rank = local_rank_of(world_rank);
+  if (!local_rank || *local_rank == board->rank) return Fate::kPresent;
+  if (board->page(*local_rank).left) return Fate::kLeft;
+  struct flock lock = life_sign(*local_rank);
+  const bool unlocked =
+      fcntl(board->segment->file(), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+  return unlocked ? Fate::kDied : Fate::kPresent;
+}
+
+}  // namespace mpijax::presence

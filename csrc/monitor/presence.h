@@ -1,0 +1,49 @@
+// What the ranks of one node know about each other without asking, on any transport: who is still
+// there, and how many collectives each has entered.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transport/transports.h"
+
+namespace mpijax::presence {
+
+// Collective over the node, whose ranks have these world ranks. Without shared memory nothing is
+// known.
+void open(Group node, std::vector<int> world_ranks);
+
+// Says that this rank will make no more calls.
+void leave();
+
+// Counts the collectives that this rank enters among one set of ranks. Communicators of the same
+// ranks share a count: to avoid a deadlock, all must call on them in the same order anyway.
+class Turns {
+ public:
+  explicit Turns(std::span<const int> world_ranks);
+
+  std::uint64_t enter() { return add(1); }
+  void take_back() { add(-1); }
+
+  // Whether that rank is known not to have entered this turn.
+  bool is_behind(int world_rank, std::uint64_t turn) const;
+
+ private:
+  std::uint64_t add(int step) {
+    if (!count_) return 0;
+    const std::uint64_t turn = count_->load(std::memory_order_relaxed) + step;
+    count_->store(turn, std::memory_order_relaxed);
+    return turn;
+  }
+
+  std::uint64_t key_;
+  std::atomic<std::uint64_t>* count_ = nullptr;
+};
+
+enum class Fate { kPresent, kLeft, kDied };  // a rank on another node counts as present
+Fate fate_of(int world_rank);
+
+}  // namespace mpijax::presence

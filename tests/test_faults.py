@@ -1,0 +1,226 @@
+"""Jobs in which something goes wrong: their status, their message, and how soon they end."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+from harness.launch import IS_OPEN_MPI, PRELUDE, finish, run, start, write_script
+
+both_transports = pytest.mark.parametrize("shm", [1, 0])
+
+# All ranks are warm, and then say when the fault begins.
+READY = (
+    PRELUDE
+    + """
+mpijax.barrier()
+os.write(1, f"ready {rank} {os.getpid()} {time.time()}\\n".encode())
+"""
+)
+
+
+def fails(tmp_path, source, *, within, ranks=2, **settings):
+    outcome = run(ranks, [write_script(tmp_path, source, READY)], limit=40, **settings)
+    began = min(map(float, re.findall(r"ready \d+ \d+ (\S+)", outcome.stdout)))
+    assert outcome.status != 0, outcome.output
+    assert outcome.ended - began < within, outcome.output
+    return outcome
+
+
+def started(tmp_path, source, **settings):
+    """A running job on two ranks, and their process ids."""
+    job = start(2, [write_script(tmp_path, source, READY)], limit=40, **settings)
+    pids = dict(job.stdout.readline().split()[1:3] for _ in range(2))
+    return job, [int(pids[rank]) for rank in "01"]
+
+
+@pytest.mark.parametrize(
+    "fault, message, status",
+    [
+        ("1 / 0", "ZeroDivisionError: division by zero", 1),
+        ("sys.exit(3)", "rank 1 exited with status 3", 3),
+        ("raise SystemExit('no input')", "no input", 1),
+    ],
+)
+def test_one_rank_fails_and_the_job_ends(tmp_path, fault, message, status):
+    source = f"""
+        try:
+            sys.exit(9)
+        except SystemExit as caught:
+            assert caught.code == 9
+        if rank == 1:
+            {fault}
+        time.sleep(60)
+    """
+    outcome = fails(tmp_path, source, within=5)
+    assert message in outcome.stderr
+    assert outcome.status == status
+
+
+def test_aborting_can_be_turned_off(tmp_path):
+    source = """
+        if rank == 1:
+            1 / 0
+        time.sleep(2.5)
+        print("still here", flush=True)
+    """
+    assert "still here" in fails(tmp_path, source, within=9, abort_on_error=0).stdout
+
+
+@pytest.mark.parametrize("shm, call", [(1, "barrier()"), (0, "barrier()"), (1, "recv(0)")])
+def test_a_rank_that_exits_leaves_nobody_waiting(tmp_path, shm, call):
+    outcome = fails(tmp_path, f"rank == 0 and mpijax.{call}", within=6, shm=shm)
+    assert "but rank 1 exited without making the matching call" in outcome.stderr
+
+
+def test_a_killed_rank_leaves_nobody_waiting_and_nothing_behind(tmp_path):
+    """The launcher is told to let the others live, so that it is mpijax that notices."""
+    (segments := tmp_path / "segments").mkdir()
+    keep_running = (
+        ["--runtime-options", "recoverable"] if IS_OPEN_MPI else ["-disable-auto-cleanup"]
+    )
+    source = """
+        import signal
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        assert mpijax.world().transport == "shm"
+        time.sleep(60 * rank)
+        try:
+            mpijax.barrier()
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(1)
+    """
+    job, pids = started(tmp_path, source, shm_dir=segments, options=keep_running)
+    assert list(segments.iterdir()) == []
+    os.kill(pids[1], signal.SIGKILL)
+    killed, outcome = time.time(), finish(job)
+    assert "but rank 1 died" in outcome.stdout, outcome.output
+    assert outcome.ended - killed < 5 and list(segments.iterdir()) == []
+
+
+@both_transports
+def test_a_long_wait_is_reported_once_and_goes_on(tmp_path, shm):
+    source = """
+        time.sleep(2 * (rank == 2))
+        before = time.process_time()
+        mpijax.barrier()
+        assert not mpijax.config.shm or time.process_time() - before < 0.5, "the wait burnt a core"
+    """
+    outcome = run(3, [write_script(tmp_path, source, READY)], shm=shm, warn_after=0.5).succeeded()
+    report = r"rank (\d) has waited \S+ s in barrier\(\) at job.py:\d+, on the .*, for rank 2\."
+    assert sorted(re.findall(report, outcome.stderr)) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    "shm, call", [(1, "barrier()"), (0, "barrier()"), (1, "send(jnp.ones(10**6), 1)")]
+)
+def test_a_timeout_is_an_error_with_the_last_operations(tmp_path, shm, call):
+    source = f"""
+        mpijax.allreduce(jnp.ones(5))
+        time.sleep(60 * rank)
+        mpijax.{call}
+    """
+    outcome = fails(tmp_path, source, within=8, shm=shm, timeout=2)
+    assert re.search(r"rank 0 timed out after 2\S* s in \w+\(.*for rank 1", outcome.stderr)
+    assert "allreduce(float32[5], op=sum) at job.py" in outcome.stderr
+
+
+@both_transports
+def test_ctrl_c_ends_a_blocked_job(tmp_path, shm):
+    job, pids = started(tmp_path, "time.sleep(60 * rank); mpijax.barrier()", shm=shm)
+    time.sleep(0.5)
+    os.kill(pids[0], signal.SIGINT)
+    pressed = time.time()
+    while any(_is_running(pid) for pid in pids) and time.time() - pressed < 10:
+        time.sleep(0.02)
+    assert time.time() - pressed < 2
+    outcome = finish(job)
+    assert outcome.status != 0 and "interrupted" in outcome.stderr
+
+
+def _is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_too_little_shared_memory_on_one_rank_means_mpi_on_all(tmp_path):
+    source = """
+        import resource
+        if rank == 0:  # which creates the segments; to it the file system now seems full
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        with mpijax.world().split(0) as comm:
+            assert (comm.transport, mpijax.allreduce(1, comm=comm)) == ("mpi", 2)
+    """
+    run(2, [write_script(tmp_path, source)]).succeeded()
+
+
+def test_the_log_has_each_operation(tmp_path):
+    source = "mpijax.allreduce(jnp.ones(3)); mpijax.sendrecv(1, dest=rank, source=rank)"
+    log = run(2, [write_script(tmp_path, source)], log=1).succeeded().stderr
+    for rank in "01":
+        assert re.search(rf"rank {rank}: allreduce\(.* at job.py:6: 12 bytes, shm, [\d.]+ us", log)
+        assert re.search(rf"rank {rank}: sendrecv\(.* 8 bytes, mpi, ", log)
+
+
+def test_a_second_run_hits_the_cache_and_reaches_the_right_communicator(tmp_path):
+    source = """
+        jax.config.update("jax_compilation_cache_dir", f"{sys.argv[1]}/{rank}")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        hits = []
+        jax.monitoring.register_event_listener(lambda name, **_: hits.append("cache_hits" in name))
+        def total(comm):
+            hits.clear()
+            return int(jax.jit(lambda: mpijax.allreduce(rank + 1, comm=comm))()), any(hits)
+        order = [MPI.COMM_SELF, MPI.COMM_WORLD][:: int(sys.argv[2])]
+        results = [total(comm) for comm in (None, *map(mpijax.Comm, order))]
+        if rank == 0:
+            print(results)
+    """
+    script = write_script(tmp_path, source)
+    first, second = (run(2, [script, tmp_path, step]).succeeded().stdout for step in (1, -1))
+    assert first == "[(3, False), (1, False), (3, False)]\n"
+    assert second == "[(3, True), (3, False), (1, False)]\n"
+
+
+def test_several_devices_are_refused_with_advice(tmp_path):
+    source = """
+        import pytest
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        mesh = Mesh(jax.devices(), "i")
+        x = jax.device_put(np.ones(2), NamedSharding(mesh, P("i")))
+        mapped = jax.shard_map(mpijax.allgather, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+        for function in (mpijax.allreduce, jax.jit(mpijax.allreduce), mapped, jax.jit(mapped)):
+            with pytest.raises(NotImplementedError, match="Start one rank for each device"):
+                function(x)
+        assert mpijax.allreduce(jax.device_put(2.0, jax.devices()[1])) == 2
+    """
+    run(None, [write_script(tmp_path, source)], JAX_NUM_CPU_DEVICES=2).succeeded()
+
+
+@pytest.mark.parametrize(
+    "settings, before, message",
+    [
+        ({"shm": "perhaps"}, "", "MPIJAX_SHM is 'perhaps'; set it to 0 or 1"),
+        ({"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "", "thread level is too low"),
+        # What each process sees when the other MPI's launcher starts two of them.
+        ({"PMI_SIZE" if IS_OPEN_MPI else "OMPI_COMM_WORLD_SIZE": 2}, "", "belongs to another MPI"),
+        ({}, "import jax, jaxlib; jaxlib.__file__ = 'old/x'", "Upgrade jax and jaxlib"),
+    ],
+)
+def test_a_bad_environment_gets_one_clear_message(tmp_path, settings, before, message):
+    (header := tmp_path / "old/include/xla/ffi/api/c_api.h").parent.mkdir(parents=True)
+    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 1\n")
+    outcome = run(None, ["-c", f"{before}\nimport mpijax"], cwd=tmp_path, **settings)
+    assert outcome.status == 1
+    assert message in outcome.stderr.splitlines()[-1]
+
+
+def test_a_short_soak():
+    assert (
+        "resident memory flat"
+        in run(3, ["soak.py", "--operations", 4000], limit=120).succeeded().stdout
+    )
