@@ -1,34 +1,86 @@
-"""Times a float32 allreduce beside mpi4jax's.
+"""Times mpijax beside mpi4jax, JAX's psum over Gloo, mpi4py and the floor.
 
-mpiexec -n 2 --bind-to core python benchmarks/run.py
+    mpiexec -n 2 --bind-to core python benchmarks/run.py
+
+It writes results.md and results.png. mpi4jax is left out if it is not installed.
 """
 
+import argparse
 import statistics
+from pathlib import Path
 
-import mpi4jax
-import numpy as np
+import cases
+import jax
+import peers
 from mpi4py import MPI
-from timing import WORLD, compare, compiled_loop
+from timing import WORLD, compare
 
 import mpijax
 
-SIZES = [8, 2**10, 2**16, 2**20, 2**24, 2**27]
+Times = dict[str, dict[str, float]]  # seconds, by case and implementation
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def rows(group: str, results: Times) -> list[str]:
+    lines = []
+    for case, times in results.items():
+        ours, *others = times.items()
+        beside = ", ".join(f"{name} {duration(t)} ({t / ours[1]:.2f}×)" for name, t in others)
+        lines.append(f"| {group} | {case} | {duration(ours[1])} | {beside} |")
+    if len(results) > 2 and all("mpi4jax" in times for times in results.values()):
+        mean = statistics.geometric_mean(t["mpi4jax"] / t["mpijax"] for t in results.values())
+        lines.append(f"| {group} | geometric mean | | mpi4jax {mean:.2f}× |")
+    return lines
+
+
+def plot(results: Times, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in results[list(results)[-1]]:
+        micros = [1e6 * times.get(name, float("nan")) for times in results.values()]
+        style = {"color": "grey", "linestyle": ":"} if name == "floor" else {"marker": "o"}
+        axes.loglog(cases.SIZES, micros, label=name, **style)
+    axes.set_xticks(cases.SIZES, list(results))
+    axes.minorticks_off()
+    axes.set(title=title, xlabel="float32 allreduce in a compiled loop", ylabel="µs per call")
+    axes.legend()
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    ratios = []
-    for size in SIZES:
-        x = np.ones(size // 4, np.float32)
-        runners = {
-            "mpijax": compiled_loop(lambda x: mpijax.allreduce(x / WORLD.size), x),
-            "mpi4jax": compiled_loop(lambda x: mpi4jax.allreduce(x / WORLD.size, MPI.SUM), x),
-        }
-        times = compare(runners, rounds=7)
-        ratios.append(times["mpi4jax"] / times["mpijax"])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=cases.GROUPS, default=list(cases.GROUPS))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"))
+    parser.add_argument("--no-gloo", action="store_true")
+    args = parser.parse_args()
+
+    jax.config.update("jax_enable_x64", True)
+    if "allreduce" in args.only and not args.no_gloo and WORLD.size > 1:
+        peers.start_gloo()
+    library, version = MPI.get_vendor()
+    title = f"{WORLD.size} ranks, {library} {'.'.join(map(str, version))}, jax {jax.__version__}"
+    lines = [f"{title}, {jax.default_backend()}, {mpijax.world().transport}", ""]
+    lines += ["| Group | Case | mpijax | Others (their time over ours) |", "|---|---|---|---|"]
+    results = {}
+    for group in args.only:
+        rounds = 1 if group == "compiling" else args.rounds
+        results[group] = {case: compare(runners, rounds) for case, runners in cases.GROUPS[group]()}
+        lines += rows(group, results[group])
         if WORLD.rank == 0:
-            print(f"{size:>10} B {times['mpijax'] * 1e6:10.2f} µs {ratios[-1]:6.1f}×", flush=True)
+            print(*rows(group, results[group]), sep="\n", flush=True)
+
     if WORLD.rank == 0:
-        print(f"geometric mean {statistics.geometric_mean(ratios):.1f}×")
+        args.output.mkdir(parents=True, exist_ok=True)
+        (args.output / "results.md").write_text("\n".join(lines) + "\n")
+        if "allreduce" in results:
+            plot(results["allreduce"], title, args.output / "results.png")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,15 @@ def compiled_loop(body: Callable[[Any], Any], state: Any) -> Runner:
     return run
 
 
+def from_python(function: Callable[[Any], Any], argument: Any) -> Runner:
+    def run(repeats: int) -> None:
+        for _ in range(repeats):
+            result = function(argument)
+        jax.block_until_ready(result)
+
+    return run
+
+
 def _seconds(runner: Runner, repeats: int) -> float:
     WORLD.Barrier()
     start = time.perf_counter()
@@ -44,7 +53,7 @@ def _repeats_for(runner: Runner, seconds: float) -> int:
     return repeats
 
 
-def compare(runners: dict[str, Runner], rounds: int, seconds: float = 0.06) -> dict[str, float]:
+def compare(runners: dict[str, Runner], rounds: int, seconds: float = 0.04) -> dict[str, float]:
     """For each runner, the median over the rounds of the slowest rank's seconds per repeat."""
     repeats = {name: _repeats_for(runner, seconds) for name, runner in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}

@@ -9,11 +9,15 @@ namespace mpijax {
 namespace {
 
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
-  const bool one_node = nodes[0] >= 0 && std::ranges::count(nodes, nodes[0]) == group.size;
-  if (settings.shm && one_node && group.size > 1) {
-    if (TransportPtr shm = make_shm(group, group.ranks())) return shm;
+  TransportPtr route;
+  if (settings.shm && group.size > 1 && std::ranges::min(nodes) >= 0) {
+    if (std::ranges::count(nodes, nodes[0]) == group.size) {
+      if (TransportPtr shm = make_shm(group, group.ranks())) return shm;
+    } else if (settings.two_level) {
+      route = make_two_level(group, nodes);
+    }
   }
-  TransportPtr route = accumulating(packed(make_mpi(group)), group.size);
+  route = accumulating(route ? std::move(route) : packed(make_mpi(group)), group.size);
   return settings.check ? checked(std::move(route), group) : std::move(route);
 }
 

@@ -58,7 +58,7 @@ class Communicator {
   // Does the work of one call. A failure other than a Refusal makes all later calls fail.
   template <class Work>
   void guard(const Call& call, Work work) {
-    if (!failure_.empty()) refuse();
+    if (has_failed()) refuse();
     const journal::Activity activity(id, call);
     try {
       work();
@@ -69,6 +69,8 @@ class Communicator {
       throw;
     }
   }
+
+  bool has_failed() const { return !failure_.empty(); }
 
   // A barrier from Python, which compares `call` like any other and chooses the route.
   void meet(const Call& call);

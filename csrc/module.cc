@@ -21,6 +21,7 @@ NB_MODULE(_native, m) {
   nb::class_<Settings>(m, "Settings")
       .def_rw("shm", &Settings::shm)
       .def_rw("shm_dir", &Settings::shm_dir)
+      .def_rw("two_level", &Settings::two_level)
       .def_rw("check", &Settings::check)
       .def_rw("timeout", &Settings::timeout)
       .def_rw("warn_after", &Settings::warn_after)
@@ -82,7 +83,7 @@ NB_MODULE(_native, m) {
   m.def("abort_job", &watchdog::abort_job, "status"_a, without_gil);
   m.def("abort_job_after", &watchdog::abort_job_after, "seconds"_a, "status"_a);
 
-  m.def("outstanding_requests", &requests::outstanding, "id"_a);
+  m.def("outstanding_requests", [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);

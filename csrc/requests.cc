@@ -198,10 +198,10 @@ void detach(std::unique_ptr<Request> request) {
   std::erase_if(detached, [](const auto& other) { return other->test(); });
 }
 
-std::vector<std::string> outstanding(std::int64_t comm_id) {
+std::vector<std::string> outstanding(const Communicator& comm) {
   std::vector<std::string> found;
   for (const auto& [id, request] : table) {
-    if (request->comm_id == comm_id) found.push_back(describe(*request));
+    if (request->comm_id == comm.id && !comm.has_failed()) found.push_back(describe(*request));
   }
   return found;
 }

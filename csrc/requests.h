@@ -51,8 +51,8 @@ std::unique_ptr<Request> take(std::int64_t id);
 // Keeps a request that nobody will wait for until it is done.
 void detach(std::unique_ptr<Request> request);
 
-// Describes the requests of one communicator that have not been waited for.
-std::vector<std::string> outstanding(std::int64_t comm_id);
+// Describes the requests of one communicator that have not been waited for, and still can be.
+std::vector<std::string> outstanding(const Communicator& comm);
 
 // At exit: describes all such requests, cancels receives, and gives the rest a moment to finish.
 std::vector<std::string> abandon();

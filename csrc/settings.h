@@ -10,6 +10,7 @@ namespace mpijax {
 struct Settings {
   bool shm = true;
   std::string shm_dir = "/dev/shm";
+  bool two_level = true;
   bool check = false;
   double timeout = 0;
   double warn_after = 300;

@@ -9,6 +9,7 @@ stochastic reconfiguration joins them:
 import argparse
 import functools
 import sys
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -61,14 +62,14 @@ def sample(params: Array, chains: Array, key: Array, draws: int) -> Array:
     return history[SPINS - 1 :: SPINS].swapaxes(0, 1)
 
 
-def solve_sr(slopes: Array, energies: Array) -> Array:
+def solve_sr(slopes: Array, energies: Array, allreduce: Callable = mpijax.allreduce) -> Array:
     """Solves (S + shift) x = force by conjugate gradients, with one allreduce an iteration."""
     own_share = slopes.conj().T @ slopes
 
     def metric(v: Array) -> Array:
-        return mpijax.allreduce(own_share @ v) + SHIFT * v
+        return allreduce(own_share @ v) + SHIFT * v
 
-    force = mpijax.allreduce(energies @ slopes.conj())
+    force = allreduce(energies @ slopes.conj())
     return jax.scipy.sparse.linalg.cg(metric, force, tol=1e-4, maxiter=100)[0]
 
 

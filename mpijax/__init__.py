@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import random, stats
+from ._core.dispatch import jit
 from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (
@@ -57,6 +58,7 @@ __all__ = [
     "iallreduce",
     "irecv",
     "isend",
+    "jit",
     "local_rank",
     "log_softmax",
     "logmeanexp",

@@ -29,6 +29,10 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _labels(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, value.split(",") if isinstance(value, str) else value))
+
+
 @dataclass(frozen=True)
 class Setting:
     default: Any
@@ -41,6 +45,7 @@ class Setting:
 SETTINGS = {
     "shm": Setting(True, agree=all),
     "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
+    "two_level": Setting(True, agree=all),
     "check": Setting(False, agree=any),
     "timeout": Setting(
         0.0, lambda value: _seconds(value or 0), "a number of seconds, or 0 for none"
@@ -49,6 +54,7 @@ SETTINGS = {
     "log": Setting(False),
     "abort_on_error": Setting(True),
     "count_limit": Setting(2**31 - 1, _count, "a number of bytes below 2**31", agree=min),
+    "nodes": Setting((), _labels, "a number for each rank, such as 0,1,0,1", lambda all: all[0]),
 }
 
 
@@ -69,12 +75,14 @@ class Config:
 
     shm: bool
     shm_dir: str
+    two_level: bool
     check: bool
     timeout: float
     warn_after: float
     log: bool
     abort_on_error: bool
     count_limit: int
+    nodes: tuple[int, ...]
 
     # Set by mpijax.comm, which needs the settings first.
     _change: ClassVar[Callable[[str, Any], None]]
@@ -91,6 +99,8 @@ class Config:
             raise AttributeError(
                 f"mpijax: there is no setting {name!r}, only {', '.join(SETTINGS)}"
             )
+        if name == "nodes":
+            raise AttributeError("mpijax: nodes is read at import; set MPIJAX_NODES")
         Config._change(name, _parse(name, value, f"config.{name}"))
 
     def __setattr__(self, name: str, value: Any) -> None:

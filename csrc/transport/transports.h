@@ -31,6 +31,10 @@ TransportPtr make_mpi(Group group);
 // group `labels[i]`.
 TransportPtr make_shm(Group group, std::vector<int> labels);
 
+// Collective. Null on all ranks if no node has two of them, or one cannot get the memory. Like MPI,
+// it cannot take kernels that have a `partial`.
+TransportPtr make_two_level(Group group, const std::vector<int>& nodes);
+
 // Joins small leaves, so that a pytree costs few messages.
 TransportPtr packed(TransportPtr inner);
 

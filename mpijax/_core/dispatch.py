@@ -8,6 +8,7 @@ programs in order, so no token needs to pass between them.
 import contextvars
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -77,6 +78,41 @@ def _dispatch(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if marker is not None:
         queue.dispatched(marker)
     return result
+
+
+class Jitted:
+    """What ``mpijax.jit`` gives. ``lower``, ``trace`` and the like are those of ``jax.jit``."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._plain = jax.jit(function, **options)
+        if "out_shardings" in options:
+            options = options | {"out_shardings": (options["out_shardings"], None)}
+        self._fast = jax.jit(_seal(function), **options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_eager():  # the outer program must see the effect
+            return self._plain(*args, **kwargs)
+        queue.join()
+        return _dispatch(self._fast, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_plain"), name)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        self._fast.clear_cache()
+
+
+def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """``jax.jit``, with its arguments and results, but without its per-call cost for effects.
+
+    It nests inside any transformation, and keeps program order with ``jax.jit`` and eager calls.
+    """
+    return functools.partial(jit, **options) if f is None else Jitted(f, options)
 
 
 # An eager call's program serves every line that makes the call, so it holds no source line.

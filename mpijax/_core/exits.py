@@ -4,10 +4,11 @@ Left alone, that rank would wait in MPI_Finalize for ranks that are waiting for 
 """
 
 import ctypes
+import functools
 import gc
 import sys
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _native
 from ..config import config
@@ -66,6 +67,12 @@ def _watch_exit_status() -> None:
 
     attributes["code"] = property(code, original.__set__, original.__delete__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+    def exit(status: Any = None, /) -> NoReturn:
+        raise SystemExit(status)
+
+    if sys.version_info < (3, 12):  # whose own sys.exit leaves without making the exception
+        sys.exit = functools.wraps(sys.exit)(exit)
 
 
 def install() -> None:

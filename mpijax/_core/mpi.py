@@ -30,12 +30,10 @@ def library() -> str:
 
 def check_environment() -> None:
     if not MPI.Is_initialized() or MPI.Is_finalized():
-        raise ImportError(
-            "mpijax needs a running MPI. Import it after MPI_Init, before MPI_Finalize."
-        )
+        raise ImportError("mpijax needs a running MPI. Import it after Init, before Finalize.")
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise ImportError(
-            "mpijax calls MPI from XLA's threads, but MPI's thread level is too low for that. Leave "
+            "mpijax calls MPI from XLA's threads, but MPI's thread level is too low. Leave "
             "mpi4py.rc.thread_level (MPI4PY_RC_THREAD_LEVEL) at 'multiple', or use 'serialized'."
         )
     variable = next((name for name in _LAUNCHERS if name in os.environ), None)

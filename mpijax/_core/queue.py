@@ -1,19 +1,23 @@
 """Tracks the calls that JAX has dispatched and may not have run yet.
 
-A device runs one thread's programs in order, so it is enough to remember the last one. Calls from
-two threads have no order that the ranks could agree on, so one thread at a time owns the queue.
+A device runs one thread's programs in order. Calls from two threads have no order that the ranks
+could agree on, so one thread at a time owns the queue.
 """
 
+import functools
 import logging
 import threading
+from collections import deque
 from typing import Any
 
 import jax
 
 from . import jax_internals
 
+_LONGEST = 64
+
 _log = logging.getLogger("mpijax")
-_last: Any = None  # a token or an array that is ready when the last program is
+_markers: deque[Any] = deque()  # for each program, a token or an array that is ready when it is
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 
@@ -41,39 +45,61 @@ def release() -> None:
         _owner = None
 
 
-def dispatched(marker: Any) -> None:
-    global _last
-    _last = marker
+dispatched = _markers.append
 
 
-def finish() -> None:
-    """Waits for the queued calls, and raises the error of the last one if it failed."""
-    global _last
-    marker = _last
-    if marker is None:
+def _retire() -> None:
+    try:
+        marker = _markers.popleft()
+    except IndexError:  # another thread has
         return
     try:
         marker.block_until_ready()
     except jax.errors.JaxRuntimeError:
         jax_internals.forget_tokens()
-        _last = None
         raise
-    if _last is marker:
-        _last = None
+    except KeyboardInterrupt:
+        _markers.appendleft(marker)
+        raise
 
 
-def drain() -> None:
-    """Waits for the queued calls. One that failed raises through its results, not here."""
+def _retire_quietly() -> None:
     try:
-        finish()
+        _retire()
     except jax.errors.JaxRuntimeError as error:
         # It may have had no results, or nobody may have looked at them.
         _log.warning("An earlier call failed: %s", error)
 
 
+def finish() -> None:
+    """Waits for the queued calls, and raises the error of the last one if it failed."""
+    while len(_markers) > 1:
+        _retire_quietly()
+    _retire()
+
+
+def drain() -> None:
+    """Waits for the queued calls. One that failed raises through its results, not here."""
+    while _markers:
+        _retire_quietly()
+
+
 def take_turn() -> None:
+    """Before a call that must not overlap those that are queued."""
     claim()
     drain()
+
+
+@functools.cache
+def _has_one_device() -> bool:
+    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+
+
+def join() -> None:
+    """Before a call that may queue behind the others, if it is sure to be on their device."""
+    claim()
+    if len(_markers) >= _LONGEST or not _has_one_device():
+        drain()
 
 
 jax_internals.observe_jit_calls(before=take_turn, after=dispatched)

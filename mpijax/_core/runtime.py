@@ -5,8 +5,8 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -67,6 +67,16 @@ def _is_crowded(placements: list[Placement], host: str) -> bool:
     return len(neighbours) > cores.bit_count()
 
 
+def _simulate_nodes(placements: Sequence[Placement], labels: Sequence[int]) -> list[Placement]:
+    """Divides the real nodes further, so that one machine can test several."""
+    if len(labels) != len(placements):
+        raise ValueError(
+            f"mpijax: MPIJAX_NODES must have a number for each of {len(placements)} ranks"
+        )
+    pairs = [(placement.node, label) for placement, label in zip(placements, labels, strict=True)]
+    return [replace(p, node=pairs.index(pair)) for p, pair in zip(placements, pairs, strict=True)]
+
+
 def _join_job() -> tuple[MPI.Intracomm, list[Placement]]:
     world = MPI.COMM_WORLD.Dup()
     world.Set_errhandler(MPI.ERRORS_RETURN)
@@ -74,7 +84,7 @@ def _join_job() -> tuple[MPI.Intracomm, list[Placement]]:
     placements, settings = zip(*world.allgather((own, vars(config))), strict=True)
     config._agree(list(settings))
     _native.settings().crowded = _is_crowded(list(placements), own.host)
-    return world, list(placements)
+    return world, _simulate_nodes(placements, config.nodes) if config.nodes else list(placements)
 
 
 def start() -> tuple[MPI.Intracomm, list[Placement]]:

@@ -13,6 +13,10 @@ def mpi(*counts):
     return [Job("mpi", ranks, (("shm", 0),)) for ranks in counts]
 
 
+def nodes(*placements):
+    return [Job(f"nodes-{p}", p.count(",") + 1, (("nodes", p),)) for p in placements]
+
+
 def checked(*counts):
     return [Job("checked", ranks, (("shm", 0), ("check", 1))) for ranks in counts]
 

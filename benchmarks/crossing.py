@@ -1,0 +1,60 @@
+"""Counts what crosses between two simulated nodes, with two levels and with flat MPI.
+
+MPICH sends between its "cliques" through TCP, here on loopback, whose counters are read:
+
+    export MPIR_CVAR_NUM_CLIQUES=2 FI_PROVIDER=tcp FI_TCP_IFACE=lo
+    mpiexec -n 4 python benchmarks/crossing.py
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mpijax
+
+REPEATS = 20
+X = np.ones((4, 2**14), np.float32)  # 256 KiB
+CALLS: dict[str, Callable[[], Any]] = {
+    "allreduce, 8 B": functools.partial(mpijax.allreduce, X[0, :2]),
+    "allreduce": functools.partial(mpijax.allreduce, X),
+    "allreduce, max": functools.partial(mpijax.allreduce, X, "max"),
+    "var": functools.partial(mpijax.var, X[:, : 2**11], 0),
+    "bcast": functools.partial(mpijax.bcast, X),
+    "allgather": functools.partial(mpijax.allgather, X),
+    "reduce_scatter": functools.partial(mpijax.reduce_scatter, X),
+}
+
+
+def loopback() -> np.ndarray:
+    counters = Path("/sys/class/net/lo/statistics")
+    return np.array([int((counters / name).read_text()) for name in ("tx_packets", "tx_bytes")])
+
+
+def traffic(call: Callable[[], Any]) -> str:
+    call()
+    mpijax.barrier()
+    before = loopback()
+    for _ in range(REPEATS):
+        call()
+    mpijax.barrier()
+    packets, size = (loopback() - before) / REPEATS
+    return f"{packets:.0f} packets, {size / 1024:.1f} KiB"
+
+
+def main() -> None:
+    if mpijax.world().transport != "two-level":
+        raise SystemExit(__doc__)
+    columns = []
+    for mpijax.config.two_level in (True, False):
+        columns.append([traffic(call) for call in CALLS.values()])
+    if mpijax.rank() == 0:
+        print("| Call | Two levels | Flat MPI |\n|---|---|---|")
+        for row in zip(CALLS, *columns, strict=True):
+            print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+// Across nodes: combine within each node through shared memory, cross the network once per node
+// from its first rank, and fan out again. Ranks may be placed on the nodes in any way.
+#include <algorithm>
+#include <map>
+
+#include "buffer.h"
+#include "transport/transports.h"
+
+namespace mpijax {
+namespace {
+
+struct Placement {
+  Placement(const std::vector<int>& labels, int rank) {
+    std::map<int, int> numbers;  // in the order of the nodes' first ranks
+    for (const int label : labels) {
+      const int node = numbers.try_emplace(label, numbers.size()).first->second;
+      members.resize(numbers.size());
+      local_rank_of.push_back(static_cast<int>(members[node].size()));
+      members[node].push_back(static_cast<int>(node_of.size()));
+      node_of.push_back(node);
+    }
+    own_node = node_of[rank];
+    leads = local_rank_of[rank] == 0;
+  }
+  const std::vector<int>& neighbours() const { return members[own_node]; }
+
+  std::vector<int> node_of, local_rank_of;  // by rank
+  std::vector<std::vector<int>> members;    // by node
+  int own_node;
+  bool leads;
+};
+
+// The leaves of a collective, moved to memory of their own.
+struct Scratch {
+  Scratch(std::span<const Leaf> like, std::size_t rows) : leaves(like.begin(), like.end()) {
+    for (Leaf& leaf : leaves)
+      leaf.out = buffers.emplace_back(allocate(rows * leaf.row_bytes)).get();
+  }
+  std::vector<Leaf> leaves;
+  std::vector<Buffer> buffers;
+};
+
+// Leaves that take all `rows` of `out` as one.
+std::vector<Leaf> whole(std::span<const Leaf> leaves, std::size_t rows) {
+  std::vector<Leaf> joined;
+  for (const Leaf& leaf : leaves)
+    joined.push_back({leaf.out, leaf.out, rows * leaf.row_bytes, leaf.kernel});
+  return joined;
+}
+
+class TwoLevel : public Transport {
+ public:
+  TwoLevel(Group group, Placement placement)
+      : rank_(group.rank),
+        at_(std::move(placement)),
+        leaders_comm_(group.comm, at_.leads ? 0 : mpi::constants.undefined, rank_),
+        flat_(packed(make_mpi(group))) {
+    const mpi::OwnedComm node_comm(group.comm, at_.own_node, rank_);
+    const Group node{node_comm.get(), at_.local_rank_of[rank_],
+                     static_cast<int>(at_.neighbours().size())};
+    if (node.size > 1) node_ = make_shm(node, at_.neighbours());
+    usable = mpi::all_agree(group.comm, node_ || node.size == 1);
+    if (at_.leads) {
+      leaders_ = packed(
+          make_mpi({leaders_comm_.get(), at_.own_node, static_cast<int>(at_.members.size())}));
+    }
+  }
+
+  bool usable;
+
+  std::string name() const override { return "two-level"; }
+
+  void run(const Collective& c) override {
+    // The nodes' ranks need not be consecutive, so some kernels cannot be applied node by node.
+    const bool in_rank_order = std::ranges::any_of(
+        c.leaves, [](const Leaf& l) { return l.kernel && !l.kernel->commutative; });
+    switch (in_rank_order ? Kind::kScan : c.kind) {
+      case Kind::kBarrier:
+        within(c, Kind::kBarrier);
+        between(c, Kind::kBarrier);
+        return within(c, Kind::kBarrier);
+      case Kind::kAllreduce:
+        within(c, Kind::kReduce);
+        between(c, Kind::kAllreduce);
+        return within(c, Kind::kBcast);
+      case Kind::kReduce:
+        within(c, Kind::kReduce);
+        between(c, Kind::kReduce, at_.node_of[c.root]);
+        if (is_here(c.root) && at_.local_rank_of[c.root] != 0) within(c, Kind::kBcast);
+        return;
+      case Kind::kBcast:
+        if (is_here(c.root)) within(c, Kind::kBcast, at_.local_rank_of[c.root]);
+        between(c, Kind::kBcast, at_.node_of[c.root]);
+        if (!is_here(c.root)) within(c, Kind::kBcast);
+        return;
+      case Kind::kAllgather:
+        return allgather(c);
+      case Kind::kReduceScatter:
+        return reduce_scatter(c);
+      default:  // a node has nothing to combine; the barrier compares the calls
+        within(c.with({}), Kind::kBarrier);
+        return flat_->run(c);
+    }
+  }
+
+ private:
+  bool is_here(int rank) const { return at_.node_of[rank] == at_.own_node; }
+
+  static void on(const TransportPtr& level, const Collective& c, Kind kind, int root) {
+    if (level) level->run({.kind = kind, .call = c.call, .leaves = c.leaves, .root = root});
+  }
+  void within(const Collective& c, Kind kind, int root = 0) { on(node_, c, kind, root); }
+  void between(const Collective& c, Kind kind, int root = 0) { on(leaders_, c, kind, root); }
+
+  // A gather or scatter within the node, whose first rank is the root.
+  void move_within(Collective c, Kind kind, std::span<const Rows> sent,
+                   std::span<const Rows> received) {
+    c.kind = kind;
+    c.sent = sent;
+    c.received = received;
+    if (node_) return node_->run(c);
+    for (const Leaf& l : c.leaves) {
+      copy_bytes(l.out + received[0].first * l.row_bytes, l.in + sent[0].first * l.row_bytes,
+                 sent[0].count * l.row_bytes);
+    }
+  }
+
+  void allgather(const Collective& c) {
+    const std::size_t local_size = at_.neighbours().size();
+    std::vector<Rows> sent(local_size), received(local_size);
+    sent[0] = c.sent[rank_];
+    std::size_t node_rows = 0;
+    for (std::size_t i = 0; at_.leads && i < local_size; ++i) {
+      received[i] = {node_rows, c.received[at_.neighbours()[i]].count};
+      node_rows += received[i].count;
+    }
+    const Scratch own(c.leaves, node_rows);
+    move_within(c.with(own.leaves), Kind::kGather, sent, received);
+    if (at_.leads) gather_nodes(c, own, node_rows);
+    within(c.with(whole(c.leaves, c.out_rows)), Kind::kBcast);
+  }
+
+  void gather_nodes(const Collective& c, const Scratch& own, std::size_t node_rows) {
+    Scratch all(c.leaves, c.out_rows);
+    for (std::size_t i = 0; i < all.leaves.size(); ++i) all.leaves[i].in = own.leaves[i].out;
+    const std::vector<Rows> sent(at_.members.size(), {0, node_rows});
+    std::vector<Rows> received;
+    std::size_t rows = 0, longest = 0;
+    for (const std::vector<int>& members : at_.members) {
+      const std::size_t first = rows;
+      for (const int member : members) rows += c.received[member].count;
+      received.push_back({first, rows - first});
+      longest = std::max(longest, rows - first);
+    }
+    leaders_->run({.kind = Kind::kAllgather,
+                   .call = c.call,
+                   .leaves = all.leaves,
+                   .in_rows = node_rows,
+                   .out_rows = rows,
+                   .sent = sent,
+                   .received = received,
+                   .longest = longest,
+                   .ragged = true});
+
+    for (std::size_t i = 0; i < all.leaves.size();
+         ++i) {  // from the order of nodes to that of ranks
+      const Leaf& leaf = c.leaves[i];
+      const std::byte* from = all.leaves[i].out;
+      for (const std::vector<int>& members : at_.members) {
+        for (const int member : members) {
+          const auto [first, count] = c.received[member];
+          copy_bytes(leaf.out + first * leaf.row_bytes, from, count * leaf.row_bytes);
+          from += count * leaf.row_bytes;
+        }
+      }
+    }
+  }
+
+  void reduce_scatter(const Collective& c) {
+    const Scratch totals(c.leaves, c.in_rows);
+    std::vector<Leaf> scattered(c.leaves.begin(), c.leaves.end());
+    for (std::size_t i = 0; i < scattered.size(); ++i) {
+      copy_bytes(totals.leaves[i].out, c.leaves[i].in, c.in_rows * c.leaves[i].row_bytes);
+      scattered[i].in = totals.leaves[i].out;
+    }
+    const std::vector<Leaf> joined = whole(totals.leaves, c.in_rows);
+    within(c.with(joined), Kind::kReduce);
+    between(c.with(joined), Kind::kAllreduce);
+
+    std::vector<Rows> sent(at_.neighbours().size()), received(sent.size());
+    for (std::size_t i = 0; at_.leads && i < sent.size(); ++i)
+      sent[i] = c.sent[at_.neighbours()[i]];
+    received[0].count = 1;
+    move_within(c.with(scattered), Kind::kScatter, sent, received);
+  }
+
+  int rank_;
+  Placement at_;
+  mpi::OwnedComm leaders_comm_;
+  TransportPtr flat_;
+  TransportPtr node_;     // null for a rank alone on its node
+  TransportPtr leaders_;  // null unless this rank is its node's first
+};
+
+}  // namespace
+
+TransportPtr make_two_level(Group group, const std::vector<int>& nodes) {
+  Placement placement(nodes, group.rank);
+  if (std::ssize(placement.members) == group.size) return nullptr;
+  auto transport = std::make_unique<TwoLevel>(group, std::move(placement));
+  return transport->usable ? std::move(transport) : nullptr;
+}
+
+}  // namespace mpijax
