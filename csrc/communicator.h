@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "buffer.h"
 #include "collective.h"
 #include "error.h"
 #include "monitor/journal.h"
@@ -33,6 +34,7 @@ class Communicator {
   struct {
     std::vector<Leaf> leaves;
     std::vector<Rows> sent, received;
+    std::vector<Span> operands, results;
   } scratch;
 
   // Collective on first use, which is why wrapping a communicator communicates nothing.

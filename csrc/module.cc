@@ -32,6 +32,7 @@ NB_MODULE(_native, m) {
 
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
   m.def("set_eager_site", &set_eager_site, "site"_a);
+  m.def("failures", &failures);
   m.def("ffi_version", &ffi_version);
   m.def("instruction_set", &instruction_set);
   m.def("operator_names", [] {
@@ -83,7 +84,9 @@ NB_MODULE(_native, m) {
   m.def("abort_job", &watchdog::abort_job, "status"_a, without_gil);
   m.def("abort_job_after", &watchdog::abort_job_after, "seconds"_a, "status"_a);
 
-  m.def("outstanding_requests", [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
+  m.def(
+      "outstanding_requests",
+      [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);

@@ -37,6 +37,8 @@ def test_a_pytree_is_one_call():
     assert_identical(mpijax.bcast(tree), {name: x[0] for name, x in data.items()})
     assert collectives_in(mpijax.allreduce, tree) == ["allreduce"]
     assert mpijax.allreduce({}) == {}
+    many = [*everyones((200, 3)).swapaxes(0, 1), everyones((5000,))]
+    assert_close(mpijax.allreduce([own(*x) for x in many]), [x.sum(0) for x in many])
 
 
 @on_ranks()

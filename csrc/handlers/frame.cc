@@ -84,6 +84,10 @@ void Frame::store(void* result, const void* host, std::size_t bytes) const {
   copy_bytes(result, host, bytes);
 }
 
+void Frame::duplicate(void* result, const void* operand, std::size_t bytes) const {
+  copy_bytes(result, operand, bytes);
+}
+
 void Frame::zero(Span result) const {
   if (result.bytes != 0) std::memset(result.data, 0, result.bytes);
 }

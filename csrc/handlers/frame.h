@@ -82,6 +82,7 @@ class Frame {
   void run(const Collective& collective) const;
   void fetch(void* host, const void* operand, std::size_t bytes) const;
   void store(void* result, const void* host, std::size_t bytes) const;
+  void duplicate(void* result, const void* operand, std::size_t bytes) const;
   void zero(Span result) const;
 
   std::int64_t integer(const Array& operand) const;

@@ -34,8 +34,10 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
           static_cast<int>(frame.parameter(kPhase))};
 }
 
-std::vector<Span> operand_spans(const Frame& frame, std::size_t count) {
-  std::vector<Span> spans(count);
+std::span<const Span> operand_spans(const Frame& frame, std::size_t count) {
+  require(count <= frame.num_args(), "more operands");
+  std::vector<Span>& spans = frame.comm.scratch.operands;
+  spans.resize(count);
   for (std::size_t i = 0; i < count; ++i) {
     spans[i] = frame.arg(i).span();
     frame.usage.bytes += spans[i].bytes;
@@ -44,9 +46,10 @@ std::vector<Span> operand_spans(const Frame& frame, std::size_t count) {
 }
 
 // The results end with the source and the tag.
-std::vector<Span> result_spans(const Frame& frame) {
+std::span<const Span> result_spans(const Frame& frame) {
   require(frame.num_results() >= 2, "results for the status");
-  std::vector<Span> spans(frame.num_results() - 2);
+  std::vector<Span>& spans = frame.comm.scratch.results;
+  spans.resize(frame.num_results() - 2);
   for (std::size_t i = 0; i < spans.size(); ++i) {
     spans[i] = frame.result(i).span();
     frame.usage.bytes += spans[i].bytes;
@@ -97,8 +100,8 @@ void sendrecv(const Frame& frame) {
   require(frame.num_args() >= 4, "peers and tags");
   Envelope to = envelope_at(frame, frame.num_args() - 4, Transfer::kSend);
   Envelope from = envelope_at(frame, frame.num_args() - 2, Transfer::kReceive);
-  const std::vector<Span> sent = operand_spans(frame, frame.parameter(kNumSent));
-  const std::vector<Span> received = result_spans(frame);
+  const std::span<const Span> sent = operand_spans(frame, frame.parameter(kNumSent));
+  const std::span<const Span> received = result_spans(frame);
   // A message of integers alone has no derivative, and neither end expects one.
   if (to.phase != 0 && sent.empty()) to.peer = constants.proc_null;
   if (from.phase != 0 && received.empty()) from.peer = constants.proc_null;
@@ -154,7 +157,7 @@ void wait(const Frame& frame) {
   std::vector<std::int64_t> ids = request_ids(frame), sources, tags;
   const std::size_t lanes = ids.size();
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-  const std::vector<Span> results = result_spans(frame);
+  const std::span<const Span> results = result_spans(frame);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     Request& request = requests::find(ids[i]);
     std::vector<Span> own;

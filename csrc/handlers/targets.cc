@@ -15,6 +15,7 @@ using Operation = void (*)(const Frame&);
 using Integers = ffi::Span<const std::int64_t>;
 
 std::string eager_site;
+std::atomic<std::uint64_t> failed{0};
 
 enum Header { kCommunicator, kLayout, kSignature, kParameters };
 
@@ -48,6 +49,7 @@ ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingR
     comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
+    ++failed;
     const std::string_view name = what.substr(0, what.find('('));
     return {ffi::ErrorCode::kFailedPrecondition,
             text("mpijax ", name, " at ", site, ": ", error.what())};
@@ -81,6 +83,8 @@ std::map<std::string, void*> cpu_targets() {
 }
 
 void set_eager_site(std::string site) { eager_site = std::move(site); }
+
+std::uint64_t failures() { return failed; }
 
 std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <utility>
@@ -11,6 +12,9 @@ std::map<std::string, void*> cpu_targets();
 
 // An eager call's program holds no source line. It runs alone, and Python gives the line first.
 void set_eager_site(std::string site);
+
+// How many calls have failed.
+std::uint64_t failures();
 
 // The (major, minor) version of the FFI headers in this build.
 std::pair<int, int> ffi_version();

@@ -15,11 +15,7 @@ class Wait {
     kForMessage,  // the caller polls MPI, which moves data only while it is polled
   };
 
-  explicit Wait(Reason reason)
-      : reason_(reason),
-        spins_(settings.crowded       ? 0
-               : reason == kForMemory ? 1000
-                                      : 200) {}
+  explicit Wait(Reason reason) : reason_(reason), spins_(settings.crowded ? 0 : 1000) {}
 
   void pause() {
     if (spins_ == 0) return rest();

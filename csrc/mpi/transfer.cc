@@ -29,7 +29,8 @@ Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope
 void Transfer::post_receive(int source, int tag, bool guarded) {
   std::vector<Span> with_gaps;
   if (guarded) {
-    with_gaps.assign(spans_.begin(), spans_.end());
+    // After a probe the message is known to be wrong, and is only being taken out of the way.
+    if (mode_ == kReceive) with_gaps.assign(spans_.begin(), spans_.end());
     with_gaps.insert(with_gaps.end(), {{&spare_[0], 1}, {&spare_[2], 1}});
   }
   const Message& m = message_.emplace(guarded ? with_gaps : spans_);
@@ -48,7 +49,8 @@ bool Transfer::test() {
   if (!message_) {
     Iprobe(envelope_.peer, full_tag(), comm_, &flag, &status_);
     if (!flag) return false;
-    post_receive(status_.source(), status_.tag(), arrived_bytes() != bytes_);
+    probed_bytes_ = arrived_bytes();
+    post_receive(status_.source(), status_.tag(), probed_bytes_ != bytes_);
   }
   const int code = Test.unchecked(&request_, &flag, &status_);
   done_ = flag || code != 0;
@@ -84,9 +86,10 @@ Envelope Transfer::checked() const {
     throw Error("mismatch: a receive with ANY_TAG met a derivative from rank ", found.peer,
                 ". All ranks must differentiate the same calls.");
   }
-  if (truncated_ || arrived_bytes() != bytes_) {
+  const std::size_t sent = probed_bytes_ ? *probed_bytes_ : truncated_ ? SIZE_MAX : arrived_bytes();
+  if (sent != bytes_) {
     throw Refusal("wrong message size: `like` has ", bytes_, " bytes, but rank ", found.peer,
-                  " sent ", truncated_ ? "more" : text(arrived_bytes()),
+                  " sent ", sent == SIZE_MAX ? "more" : text(sent),
                   "; give `like` the shapes and dtypes of what is sent");
   }
   return found;

@@ -51,6 +51,7 @@ class Transfer {
   Handle comm_;
   std::span<const Span> spans_;
   std::size_t bytes_ = 0;
+  std::optional<std::size_t> probed_bytes_;
   Envelope envelope_;
   std::optional<Message> message_;  // empty until posted
   Handle request_;

@@ -122,8 +122,12 @@ struct Extreme {
   template <class T>
   static T apply(T a, T b) {
     if constexpr (std::is_floating_point_v<T>) {
-      const T winner = beats(key(a), key(b)) ? a : b;
-      return std::isunordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : winner;
+      // The two picks differ only for zeros of both signs, and for NaN, which becomes all ones.
+      using Bits = decltype(key(a));
+      const auto one = std::bit_cast<Bits>(beats(a, b) ? a : b);
+      const auto other = std::bit_cast<Bits>(beats(b, a) ? b : a);
+      return std::bit_cast<T>((kLargest ? one & other : one | other) |
+                              -Bits{std::isunordered(a, b)});
     } else {
       return beats(a, b) ? a : b;
     }

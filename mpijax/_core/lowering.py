@@ -41,6 +41,15 @@ def _integers(values: Sequence[int]) -> Any:
     return ir.DenseI64ArrayAttr.get([int(value) for value in values])
 
 
+def _aliases(avals: Sequence[Any]) -> dict[int, int]:
+    """For an operand that is still needed XLA adds a copy, which takes a millisecond to compile.
+
+    So among many leaves the small ones are not aliased, and the handler copies them.
+    """
+    few = len(avals) <= 128
+    return {i: i for i, aval in enumerate(avals) if few or aval.size * aval.dtype.itemsize > 4096}
+
+
 def lower(
     operation: "Operation", ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
 ) -> tuple[Sequence[Any], Any]:
@@ -49,7 +58,7 @@ def lower(
     rule = jax.ffi.ffi_lowering(
         f"mpijax_{operation.name}",
         has_side_effect=True,
-        operand_output_aliases={} if operation.shape else {i: i for i in range(len(operands))},
+        operand_output_aliases={} if operation.shape else _aliases(ctx.avals_in),
         backend_config={
             "header": _integers(header),
             "operators": _integers([_OPERATOR_CODES[op] for op in plan.ops]),

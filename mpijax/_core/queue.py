@@ -7,17 +7,18 @@ could agree on, so one thread at a time owns the queue.
 import functools
 import logging
 import threading
-from collections import deque
 from typing import Any
 
 import jax
 
+from .. import _native
 from . import jax_internals
 
-_LONGEST = 64
+_LONGEST = 32
 
 _log = logging.getLogger("mpijax")
-_markers: deque[Any] = deque()  # for each program, a token or an array that is ready when it is
+_markers: list[Any] = []  # for each program, a token or an array that is ready when it is
+_failures_seen = 0
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 
@@ -48,40 +49,44 @@ def release() -> None:
 dispatched = _markers.append
 
 
-def _retire() -> None:
-    try:
-        marker = _markers.popleft()
-    except IndexError:  # another thread has
-        return
+def _failure_of(marker: Any) -> Exception | None:
     try:
         marker.block_until_ready()
-    except jax.errors.JaxRuntimeError:
-        jax_internals.forget_tokens()
-        raise
-    except KeyboardInterrupt:
-        _markers.appendleft(marker)
-        raise
-
-
-def _retire_quietly() -> None:
-    try:
-        _retire()
     except jax.errors.JaxRuntimeError as error:
-        # It may have had no results, or nobody may have looked at them.
-        _log.warning("An earlier call failed: %s", error)
+        jax_internals.forget_tokens()
+        return error
+    return None
+
+
+def _report(failure: Exception | None) -> None:
+    if failure:  # the call may have had no results, or nobody may have looked at them
+        _log.warning("An earlier call failed: %s", failure)
+
+
+def _wait() -> Exception | None:
+    """Waits for the queued calls, and gives the failure of the last one."""
+    global _failures_seen
+    queued = _markers[:]
+    if not queued:
+        return None
+    failure = _failure_of(queued[-1])
+    del _markers[: len(queued)]
+    if _failures_seen != (_failures_seen := _native.failures()):
+        for marker in queued[:-1]:
+            _report(_failure_of(marker))
+    return failure
 
 
 def finish() -> None:
     """Waits for the queued calls, and raises the error of the last one if it failed."""
-    while len(_markers) > 1:
-        _retire_quietly()
-    _retire()
+    if failure := _wait():
+        raise failure
 
 
 def drain() -> None:
     """Waits for the queued calls. One that failed raises through its results, not here."""
-    while _markers:
-        _retire_quietly()
+    if _markers:
+        _report(_wait())
 
 
 def take_turn() -> None:

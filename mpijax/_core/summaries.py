@@ -181,8 +181,8 @@ class LogSum(Summary):
         at_top = a.real == shift
         terms = jnp.exp(jnp.where(at_top, a - a.real if jnp.iscomplexobj(a) else 0, a - shift))
         terms = jnp.where(a.real == -jnp.inf, 0, terms if self.b is None else self.b * terms)
-        top = jnp.sum(jnp.where(at_top, terms, 0), self.axes)
-        rest = jnp.sum(jnp.where(at_top, 0, terms), self.axes)
+        sides = np.array([True, False]).reshape(2, *[1] * a.ndim)  # one kernel for both sums
+        top, rest = jnp.sum(jnp.where(at_top == sides, terms, 0), [axis + 1 for axis in self.axes])
         return _stack(jnp.squeeze(shift, self.axes), top, rest)
 
     def unpack(self, record: Array) -> LogSumResult:
