@@ -11,6 +11,10 @@
 
 namespace mpijax {
 
+namespace gpu {
+class Device;
+}
+
 // A call as the user wrote it.
 struct Call {
   std::string_view what;    // "allreduce(float32[3], op=sum)"
@@ -71,6 +75,8 @@ struct Collective {
 
   int dest = kNobody;  // shift
   int source = kNobody;
+
+  const gpu::Device* device = nullptr;  // for the transports in gpu/
 
   std::size_t row_bytes() const {
     std::size_t total = 0;

@@ -34,6 +34,28 @@ Transport& Communicator::route() {
   return *route_;
 }
 
+Transport& Communicator::run(const Collective& c) {
+  journal::await(journal::kAllRanks, turns.enter());
+  try {
+    // In a job with ranks of both kinds, those on the host cut a large message as the others do.
+    if (c.device && (c.device->is_gpu() ||
+                     (settings.gpu_transport == "staged" && gpu::needs_pieces(c, group.size)))) {
+      if (!gpu_routes_) gpu_routes_ = std::make_unique<gpu::Routes>(group, route());
+      return gpu_routes_->run(c);
+    }
+    route().run(c);
+    return *route_;
+  } catch (...) {
+    turns.take_back();  // this rank's part is not done
+    throw;
+  }
+}
+
+void Communicator::check_gpu_routes() {
+  if (gpu_routes_ && !has_failed())
+    guard({"synchronize()", "its caller", 0}, [&] { gpu_routes_->check(); });
+}
+
 void Communicator::meet(const Call& call) {
   guard(call, [&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }

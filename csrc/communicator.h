@@ -7,6 +7,7 @@
 #include "buffer.h"
 #include "collective.h"
 #include "error.h"
+#include "gpu/routes.h"
 #include "monitor/journal.h"
 #include "monitor/presence.h"
 #include "transport/transports.h"
@@ -39,23 +40,16 @@ class Communicator {
 
   // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
-  void forget_route() { route_.reset(); }
-
-  void run(const Collective& collective) {
-    take_turn([&] { route().run(collective); });
+  void forget_route() {
+    forget_gpu_routes();
+    route_.reset();
   }
+  void forget_gpu_routes() { gpu_routes_.reset(); }
+  // Throws if work that was queued on a GPU has failed.
+  void check_gpu_routes();
 
-  // Does the work of one collective, in which the watchdog then knows whom this rank waits for.
-  template <class Work>
-  void take_turn(Work work) {
-    journal::await(journal::kAllRanks, turns.enter());
-    try {
-      work();
-    } catch (...) {
-      turns.take_back();  // this rank's part is not done
-      throw;
-    }
-  }
+  // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.
+  Transport& run(const Collective& collective);
 
   // Does the work of one call. A failure other than a Refusal makes all later calls fail.
   template <class Work>
@@ -81,6 +75,7 @@ class Communicator {
   [[noreturn]] void refuse() const;
 
   TransportPtr route_;
+  std::unique_ptr<gpu::Routes> gpu_routes_;
   std::string failure_;
 };
 

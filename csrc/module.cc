@@ -27,6 +27,10 @@ NB_MODULE(_native, m) {
       .def_rw("warn_after", &Settings::warn_after)
       .def_rw("log", &Settings::log)
       .def_rw("count_limit", &Settings::count_limit)
+      .def_rw("gpu_transport", &Settings::gpu_transport)
+      .def_rw("staging_bytes", &Settings::staging_bytes)
+      .def_rw("nccl_library", &Settings::nccl_library)
+      .def_rw("node", &Settings::node)
       .def_rw("crowded", &Settings::crowded);
   m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
 
@@ -38,11 +42,15 @@ NB_MODULE(_native, m) {
   m.def("operator_names", [] {
     return std::vector<std::string>(std::begin(kOperatorNames), std::end(kOperatorNames));
   });
-  m.def("cpu_targets", [] {
-    std::map<std::string, nb::capsule> capsules;
-    for (const auto& [name, handler] : cpu_targets()) capsules.emplace(name, nb::capsule(handler));
-    return capsules;
-  });
+  m.def(
+      "targets",
+      [](bool cuda) {
+        std::map<std::string, nb::capsule> capsules;
+        for (const auto& [name, handler] : targets(cuda))
+          capsules.emplace(name, nb::capsule(handler));
+        return capsules;
+      },
+      "cuda"_a);
 
   m.def(
       "add_communicator",
@@ -89,6 +97,24 @@ NB_MODULE(_native, m) {
       [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
+
+  m.def("has_cuda_driver", &gpu::has_driver);
+  m.def("gpu_count", &gpu::device_count);
+  m.def("has_nccl", &gpu::has_nccl);
+  m.def("mpi_is_cuda_aware", &mpi::is_cuda_aware);
+  m.def(
+      "check_gpu_routes",
+      [] {
+        for (const auto& comm : registry::all()) comm->check_gpu_routes();
+      },
+      without_gil);
+  m.def(
+      "forget_gpu_routes",
+      [] {
+        for (const auto& comm : registry::all()) comm->forget_gpu_routes();
+      },
+      without_gil);
+
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
   m.def(
       "route", [](std::int64_t id) { return registry::find(id)->route().name(); }, "id"_a,

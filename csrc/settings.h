@@ -16,6 +16,12 @@ struct Settings {
   double warn_after = 300;
   bool log = false;
   std::size_t count_limit = INT_MAX;
+  std::string gpu_transport = "auto";
+  std::size_t staging_bytes = 8 << 20;
+
+  // Found at import.
+  std::string nccl_library;
+  int node = 0;          // the same for ranks that see the same GPUs
   bool crowded = false;  // this node has more ranks than cores
 };
 

@@ -24,6 +24,7 @@ from .collectives import (
 from .comm import Comm, local_rank, rank, size, synchronize, world
 from .config import config
 from .extremes import argmax, argmin, max, min
+from .gpu import use_local_gpu
 from .logspace import log_softmax, logmeanexp, logsumexp, softmax
 from .p2p import recv, send, sendrecv, shift
 from .ragged import allgatherv, alltoallv, gatherv, scatterv
@@ -85,6 +86,7 @@ __all__ = [
     "std",
     "sum",
     "synchronize",
+    "use_local_gpu",
     "value_and_grad",
     "var",
     "wait_all",

@@ -196,6 +196,12 @@ def local_rank(*, comm: CommLike = None) -> int:
     return (_world if comm is None else resolve(comm)).local_rank
 
 
+def ranks_on_host() -> list[int]:
+    """The world ranks on this machine, whatever nodes are being simulated."""
+    host = _placements[_world.rank].host
+    return [rank for rank, placement in enumerate(_placements) if placement.host == host]
+
+
 def synchronize() -> None:
     """Waits until all calls that this process has queued are done. It is not a barrier.
 
@@ -204,6 +210,7 @@ def synchronize() -> None:
     """
     try:
         queue.finish()
+        _native.check_gpu_routes()
     finally:
         queue.release()
 
@@ -225,6 +232,7 @@ def _finish_work() -> None:
     queue.drain()
     for request in _native.abandon_requests():
         print(f"mpijax: rank {_world.rank} never waited for {request}", file=sys.stderr)
+    _native.forget_gpu_routes()  # NCCL must go before CUDA does
     _native.leave()
 
 

@@ -29,6 +29,21 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _route(value: Any) -> str:
+    if value not in ("auto", "staged", "mpi", "nccl"):
+        raise ValueError
+    return value
+
+
+def _one_route(routes: list[str]) -> str:
+    forced = sorted(set(routes) - {"auto"})
+    if len(forced) > 1:
+        raise ValueError(
+            f"mpijax: the ranks set gpu_transport to {' and '.join(forced)}; choose one"
+        )
+    return forced[0] if forced else "auto"
+
+
 def _labels(value: Any) -> tuple[int, ...]:
     return tuple(map(int, value.split(",") if isinstance(value, str) else value))
 
@@ -53,6 +68,8 @@ SETTINGS = {
     "warn_after": Setting(300.0, _seconds, "a number of seconds"),
     "log": Setting(False),
     "abort_on_error": Setting(True),
+    "gpu_transport": Setting("auto", _route, "auto, staged, mpi or nccl", agree=_one_route),
+    "staging_bytes": Setting(8 << 20, _count, "a number of bytes below 2**31", agree=min),
     "count_limit": Setting(2**31 - 1, _count, "a number of bytes below 2**31", agree=min),
     "nodes": Setting((), _labels, "a number for each rank, such as 0,1,0,1", lambda all: all[0]),
 }
@@ -81,6 +98,8 @@ class Config:
     warn_after: float
     log: bool
     abort_on_error: bool
+    gpu_transport: str
+    staging_bytes: int
     count_limit: int
     nodes: tuple[int, ...]
 

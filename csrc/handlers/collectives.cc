@@ -19,7 +19,7 @@ Collective on_arrays(const Frame& frame, Kind kind) {
   for (std::size_t i = 0; i < frame.num_results(); ++i) {
     const Array in = frame.arg(i), out = frame.result(i);
     require(in.bytes == out.bytes, "results as large as the operands");
-    if (in_place(kind) && in.data != out.data) frame.duplicate(out.data, in.data, in.bytes);
+    if (in_place(kind) && in.data != out.data) frame.device.copy(out.data, in.data, in.bytes);
     leaves.push_back({in_place(kind) ? out.data : in.data, out.data, in.bytes,
                       reduces ? frame.kernel(i, in, in.bytes) : nullptr});
   }

@@ -69,27 +69,20 @@ const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_b
   return kernel;
 }
 
-void Frame::run(const Collective& collective) const {
-  comm.run(collective);
-  if (!settings.log) return;
-  usage = {std::max(collective.in_rows, collective.out_rows) * collective.row_bytes(),
-           comm.route().name()};
+void Frame::run(Collective c) const {
+  c.device = &device;
+  const Transport& transport = comm.run(c);
+  if (settings.log) usage = {std::max(c.in_rows, c.out_rows) * c.row_bytes(), transport.name()};
 }
 
 void Frame::fetch(void* host, const void* operand, std::size_t bytes) const {
-  copy_bytes(host, operand, bytes);
+  device.to_host(host, operand, bytes);
+  device.wait();
 }
 
 void Frame::store(void* result, const void* host, std::size_t bytes) const {
-  copy_bytes(result, host, bytes);
-}
-
-void Frame::duplicate(void* result, const void* operand, std::size_t bytes) const {
-  copy_bytes(result, operand, bytes);
-}
-
-void Frame::zero(Span result) const {
-  if (result.bytes != 0) std::memset(result.data, 0, result.bytes);
+  device.from_host(result, host, bytes);
+  device.wait();
 }
 
 std::int64_t Frame::integer(const Array& operand) const {

@@ -37,9 +37,11 @@ inline void require(bool condition, const char* expectation) {
 
 class Frame {
  public:
-  Frame(Communicator& comm, Call call, ffi::RemainingArgs args, ffi::RemainingRets results,
-        std::span<const std::int64_t> parameters, std::span<const std::int64_t> operators)
+  Frame(Communicator& comm, const gpu::Device& device, Call call, ffi::RemainingArgs args,
+        ffi::RemainingRets results, std::span<const std::int64_t> parameters,
+        std::span<const std::int64_t> operators)
       : comm(comm),
+        device(device),
         call(call),
         parameters(parameters),
         args_(args),
@@ -49,6 +51,7 @@ class Frame {
   }
 
   Communicator& comm;
+  const gpu::Device& device;
   const Call call;
   const std::span<const std::int64_t> parameters;
 
@@ -79,11 +82,10 @@ class Frame {
   const Kernel* kernel(std::size_t i, const Array& array, std::size_t row_bytes) const;
 
   // These reach the memory of operands and results.
-  void run(const Collective& collective) const;
+  void run(Collective collective) const;
   void fetch(void* host, const void* operand, std::size_t bytes) const;
   void store(void* result, const void* host, std::size_t bytes) const;
-  void duplicate(void* result, const void* operand, std::size_t bytes) const;
-  void zero(Span result) const;
+  void zero(Span result) const { device.zero(result.data, result.bytes); }
 
   std::int64_t integer(const Array& operand) const;
   std::vector<std::int64_t> integers(const Array& operand) const;

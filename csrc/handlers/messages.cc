@@ -77,6 +77,33 @@ void complete(Pending& pending) {
   for (Wait wait(Wait::kForMessage); !pending.test();) wait.pause();
 }
 
+Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
+                  std::span<const Span> received, Envelope from) {
+  frame.device.wait();
+  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from);
+  Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
+  complete(incoming);
+  complete(outgoing);
+  const Envelope status = incoming.checked();
+  if (status.peer == constants.proc_null) {
+    for (const Span& span : received) frame.zero(span);
+  }
+  return status;
+}
+
+// Through host memory. A message is not cut into pieces, since its partner may be mpi4py.
+Envelope exchange_copies(const Frame& frame, std::span<const Span> sent, Envelope to,
+                         std::span<const Span> received, Envelope from) {
+  frame.usage.transport = "staged over mpi";
+  std::vector<std::size_t> leaf_bytes;
+  for (const Span& span : received) leaf_bytes.push_back(span.bytes);
+  const auto incoming = requests::receive(frame.comm, frame.call, std::move(leaf_bytes), from);
+  const auto outgoing = requests::send(frame.comm, frame.call, sent, to, fetching(frame));
+  complete(*incoming);
+  complete(*outgoing);
+  return incoming->deliver(received, storing(frame));
+}
+
 // A handle is an id in two 31-bit halves, since a program may have no 64-bit types.
 void give_handle(const Frame& frame, std::unique_ptr<Request> request) {
   const std::int64_t id = requests::add(std::move(request));
@@ -111,15 +138,9 @@ void sendrecv(const Frame& frame) {
     requests::detach(requests::send(frame.comm, frame.call, sent, to, fetching(frame)));
     to.peer = constants.proc_null;
   }
-  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from);
-  Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
-  complete(incoming);
-  complete(outgoing);
-
-  const Envelope status = incoming.checked();
-  if (status.peer == constants.proc_null) {
-    for (const Span& span : received) frame.zero(span);
-  }
+  const bool direct = !frame.device.is_gpu() ||
+                      (gpu::messages_go_direct() && sent.size() < 2 && received.size() < 2);
+  const Envelope status = (direct ? exchange : exchange_copies)(frame, sent, to, received, from);
   set_status(frame, {{status.peer}}, {{status.tag}});
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdio>
 #include <iomanip>
+#include <optional>
 
 #include "handlers/operations.h"
 #include "registry.h"
@@ -32,9 +33,9 @@ void run_and_log(Operation operation, const Frame& frame) {
 }
 
 // Exceptions end here: XLA takes errors as values.
-ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingRets results,
-                   Integers header, Integers operators, std::string_view what,
-                   std::string_view site) {
+ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi::RemainingArgs args,
+                   ffi::RemainingRets results, Integers header, Integers operators,
+                   std::string_view what, std::string_view site) {
   if (site.empty()) site = eager_site;
   try {
     require(header.size() >= kParameters, "a header");
@@ -44,7 +45,9 @@ ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingR
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
     const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
-    const Frame frame(*comm, call, args, results, {header.begin() + kParameters, header.end()},
+    const gpu::Device device = stream ? gpu::Device(*stream) : gpu::Device();
+    const Frame frame(*comm, device, call, args, results,
+                      {header.begin() + kParameters, header.end()},
                       {operators.begin(), operators.end()});
     comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });
     return ffi::Error::Success();
@@ -56,28 +59,41 @@ ffi::Error execute(Operation operation, ffi::RemainingArgs args, ffi::RemainingR
   }
 }
 
+template <class Binding>
+auto with_arguments(Binding binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<Integers>("header")
+      .template Attr<Integers>("operators")
+      .template Attr<std::string_view>("what")
+      .template Attr<std::string_view>("site");
+}
+
 template <Operation kOperation>
 XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
   static auto* const handler =
-      ffi::Ffi::Bind()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attr<Integers>("header")
-          .Attr<Integers>("operators")
-          .Attr<std::string_view>("what")
-          .Attr<std::string_view>("site")
-          .To([](ffi::RemainingArgs args, ffi::RemainingRets results, Integers header,
-                 Integers operators, std::string_view what, std::string_view site) {
-            return execute(kOperation, args, results, header, operators, what, site);
-          })
+      with_arguments(ffi::Ffi::Bind())
+          .To([](auto... all) { return execute(kOperation, std::nullopt, all...); })
+          .release();
+  return handler->Call(frame);
+}
+
+template <Operation kOperation>
+XLA_FFI_Error* on_cuda(XLA_FFI_CallFrame* frame) {
+  static auto* const handler =
+      with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>())
+          .To([](auto... all) { return execute(kOperation, all...); })
           .release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-std::map<std::string, void*> cpu_targets() {
-#define MPIJAX_TARGET(name) {"mpijax_" #name, reinterpret_cast<void*>(&on_cpu<operations::name>)},
+std::map<std::string, void*> targets(bool cuda) {
+#define MPIJAX_TARGET(name) \
+  {"mpijax_" #name,         \
+   reinterpret_cast<void*>(cuda ? &on_cuda<operations::name> : &on_cpu<operations::name>)},
   return {MPIJAX_OPERATIONS(MPIJAX_TARGET)};
 #undef MPIJAX_TARGET
 }

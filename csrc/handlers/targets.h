@@ -8,7 +8,7 @@
 namespace mpijax {
 
 // The XLA FFI handlers by target name.
-std::map<std::string, void*> cpu_targets();
+std::map<std::string, void*> targets(bool cuda);
 
 // An eager call's program holds no source line. It runs alone, and Python gives the line first.
 void set_eager_site(std::string site);

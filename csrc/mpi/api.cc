@@ -6,6 +6,12 @@
 
 namespace mpijax::mpi {
 
+namespace {
+int (*query_cuda_support)() = nullptr;
+}
+
+bool is_cuda_aware() { return query_cuda_support && query_cuda_support() == 1; }
+
 int Status::source() const { return words[constants.status_source]; }
 int Status::tag() const { return words[constants.status_tag]; }
 
@@ -24,10 +30,14 @@ Handle handle(std::int64_t value) {
 
 void bind(const std::string& library, const std::map<std::string, std::int64_t>& values) {
   void* const module = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  const auto find = [&](const char* name) {
+  const auto look_up = [&](const char* name) {
     // Global symbols come first, so that a preloaded profiler sees our calls.
-    void* address = dlsym(RTLD_DEFAULT, name);
-    if (!address && module) address = dlsym(module, name);
+    void* const address = dlsym(RTLD_DEFAULT, name);
+    return address || !module ? address : dlsym(module, name);
+  };
+  query_cuda_support = reinterpret_cast<int (*)()>(look_up("MPIX_Query_cuda_support"));
+  const auto find = [&](const char* name) {
+    void* const address = look_up(name);
     if (!address) throw Error("the MPI library lacks ", name, "; mpijax needs MPI 3.0 or newer");
     return address;
   };

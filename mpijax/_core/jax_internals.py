@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, dispatch, effects
+from jax._src import core, dispatch, effects, xla_bridge
 from jax._src.interpreters import batching, mlir
 from jax._src.lax.control_flow import conditionals, loops
 
@@ -30,6 +30,7 @@ for _allowed in (
     _allowed.add_type(Communication)
 
 is_eager: Callable[[], bool] = core.trace_state_clean
+backends_are_initialized = xla_bridge.backends_are_initialized
 eval_jaxpr = core.eval_jaxpr
 TOKEN = core.abstract_token
 

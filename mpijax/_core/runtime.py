@@ -15,7 +15,7 @@ import jaxlib
 
 from .. import _native
 from ..config import config
-from . import exits, mpi, sites
+from . import cuda, exits, mpi, sites
 from .mpi import MPI
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ class Placement:
     node: int  # the lowest world rank that shares memory with this one
     host: str
     cores: int  # a bit for each core that the rank may run on
+    has_gpu: bool
 
 
 def watched(what: str, blocking: Callable[[], T]) -> T:
@@ -55,7 +56,10 @@ def _join_node(world: MPI.Intracomm) -> Placement:
     _native.open_presence(mpi.handle(node), node.rank, neighbours)
     node.Free()
     return Placement(
-        neighbours[0], socket.gethostname(), sum(1 << c for c in os.sched_getaffinity(0))
+        neighbours[0],
+        socket.gethostname(),
+        sum(1 << c for c in os.sched_getaffinity(0)),
+        cuda.is_expected(),
     )
 
 
@@ -83,6 +87,10 @@ def _join_job() -> tuple[MPI.Intracomm, list[Placement]]:
     own = _join_node(world)
     placements, settings = zip(*world.allgather((own, vars(config))), strict=True)
     config._agree(list(settings))
+    if len({placement.has_gpu for placement in placements}) > 1:  # only this route serves both
+        config._store("gpu_transport", "staged")
+    _native.settings().nccl_library = cuda.packaged_nccl()
+    _native.settings().node = [placement.host for placement in placements].index(own.host)
     _native.settings().crowded = _is_crowded(list(placements), own.host)
     return world, _simulate_nodes(placements, config.nodes) if config.nodes else list(placements)
 
@@ -94,8 +102,9 @@ def start() -> tuple[MPI.Intracomm, list[Placement]]:
     exits.install()
     atexit.register(exits.abort_if_failed)
     _check_jaxlib()
-    for name, handler in _native.cpu_targets().items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
+        for name, handler in _native.targets(cuda=platform == "CUDA").items():
+            jax.ffi.register_ffi_target(name, handler, platform=platform)
     # A program that handles Ctrl-C itself may want to go on communicating.
     _native.start_watchdog(
         MPI.COMM_WORLD.rank, signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -1,0 +1,54 @@
+// The part of the CUDA driver that mpijax uses.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "gpu/library.h"
+
+struct CUstream_st;
+struct CUctx_st;
+struct CUevent_st;
+
+namespace mpijax::gpu {
+
+using Address = unsigned long long;
+using Uuid = std::array<char, 16>;
+
+// clang-format off
+#define MPIJAX_CUDA_FUNCTIONS(F)                                             \
+  F(cuInit, unsigned)                                                        \
+  F(cuGetErrorString, int, const char**)                                     \
+  F(cuDeviceGetCount, int*)                                                  \
+  F(cuDeviceGetUuid_v2, Uuid*, int)                                          \
+  F(cuCtxGetDevice, int*)                                                    \
+  F(cuCtxPushCurrent_v2, CUctx_st*)                                          \
+  F(cuCtxPopCurrent_v2, CUctx_st**)                                          \
+  F(cuStreamGetCtx, CUstream_st*, CUctx_st**)                                \
+  F(cuStreamSynchronize, CUstream_st*)                                       \
+  F(cuEventCreate, CUevent_st**, unsigned)                                   \
+  F(cuEventDestroy_v2, CUevent_st*)                                          \
+  F(cuEventRecord, CUevent_st*, CUstream_st*)                                \
+  F(cuEventSynchronize, CUevent_st*)                                         \
+  F(cuMemHostAlloc, void**, std::size_t, unsigned)                           \
+  F(cuMemFreeHost, void*)                                                    \
+  F(cuMemcpyDtoHAsync_v2, void*, Address, std::size_t, CUstream_st*)         \
+  F(cuMemcpyHtoDAsync_v2, Address, const void*, std::size_t, CUstream_st*)   \
+  F(cuMemcpyDtoDAsync_v2, Address, Address, std::size_t, CUstream_st*)       \
+  F(cuMemsetD8Async, Address, unsigned char, std::size_t, CUstream_st*)
+// clang-format on
+
+namespace cuda {
+#define MPIJAX_DECLARE(name, ...) inline Symbol<__VA_ARGS__> name{#name};
+MPIJAX_CUDA_FUNCTIONS(MPIJAX_DECLARE)
+#undef MPIJAX_DECLARE
+
+inline constexpr unsigned kPortable = 1, kWithoutTiming = 2;
+}  // namespace cuda
+
+bool has_driver();
+
+// Zero without a driver. It initialises the driver, which fixes CUDA_VISIBLE_DEVICES.
+int device_count();
+
+}  // namespace mpijax::gpu

@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <optional>
+
+#include "error.h"
+#include "gpu/nccl_api.h"
+#include "gpu/transports.h"
+#include "settings.h"
+
+namespace mpijax::gpu {
+namespace {
+
+using namespace nccl;
+
+void check_code(int code, const char* what) {
+  if (code != 0)
+    throw Error(what, " failed with NCCL error ", code, "; run with NCCL_DEBUG=WARN to see why");
+}
+
+template <class... Args>
+void call(const Symbol<Args...>& symbol, std::type_identity_t<Args>... args) {
+  check_code(symbol.address(args...), symbol.name);
+}
+
+struct Reduction {
+  Type type;
+  Op op;
+};
+
+// Not for max and min of floats, whose NaN rule differs, nor for means and half precision, whose
+// rounding does. A complex sum comes here as a real one of twice the count.
+std::optional<Reduction> reduction_for(const Kernel& kernel) {
+  using enum Operator;
+  const Operator op = kernel.op;
+  if (kernel.element == Element::kBool) {
+    if (op == kXor) return {};
+    return Reduction{kUint8, op == kSum || op == kMax || op == kOr ? nccl::kMax : nccl::kMin};
+  }
+  constexpr std::pair<Element, Type> kTypes[] = {
+      {Element::kInt8, kInt8},       {Element::kUint8, kUint8},    {Element::kInt32, kInt32},
+      {Element::kUint32, kUint32},   {Element::kInt64, kInt64},    {Element::kUint64, kUint64},
+      {Element::kFloat32, kFloat32}, {Element::kFloat64, kFloat64}};
+  const auto* const known =
+      std::ranges::find(kTypes, kernel.element, &std::pair<Element, Type>::first);
+  if (known == std::end(kTypes)) return {};
+  const Type type = known->second;
+  if (op == kSum || op == kProd) return Reduction{type, op == kSum ? nccl::kSum : nccl::kProd};
+  if ((op != kMax && op != kMin) || type >= kFloat32) return {};
+  return Reduction{type, op == kMax ? nccl::kMax : nccl::kMin};
+}
+
+class Nccl : public DeviceTransport {
+ public:
+  explicit Nccl(ncclComm* comm) : comm_(comm) {}
+  ~Nccl() override { (healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_); }
+
+  std::string name() const override { return "nccl"; }
+
+  bool supports(const Collective& c) const override {
+    return c.kind != Kind::kScan && std::ranges::all_of(c.leaves, [](const Leaf& l) {
+             return !l.kernel || reduction_for(*l.kernel);
+           });
+  }
+
+  void check() override {
+    int state = 0;
+    healthy_ = false;
+    call(ncclCommGetAsyncError, comm_, &state);
+    check_code(state, "an earlier operation");
+    healthy_ = true;
+  }
+
+  void run(const Collective& c) override {
+    check();
+    healthy_ = false;
+    call(ncclGroupStart);
+    try {
+      for (const Leaf& leaf : c.leaves) {
+        if (leaf.row_bytes != 0) enqueue(c, leaf, c.device->stream());
+      }
+    } catch (const Error&) {
+      ncclGroupEnd.address();  // XLA uses NCCL from this thread too
+      throw;
+    }
+    call(ncclGroupEnd);
+    check();
+  }
+
+ private:
+  void enqueue(const Collective& c, const Leaf& leaf, CUstream_st* stream) {
+    const std::size_t bytes = leaf.row_bytes;
+    if (leaf.kernel) {
+      const auto [type, op] = *reduction_for(*leaf.kernel);
+      const std::size_t count = bytes / leaf.kernel->width;
+      if (c.kind == Kind::kReduce)
+        return call(ncclReduce, leaf.in, leaf.out, count, type, op, c.root, comm_, stream);
+      return call(c.kind == Kind::kAllreduce ? ncclAllReduce : ncclReduceScatter, leaf.in, leaf.out,
+                  count, type, op, comm_, stream);
+    }
+    if (c.kind == Kind::kBcast)
+      return call(ncclBroadcast, leaf.in, leaf.out, bytes, kUint8, c.root, comm_, stream);
+    if (c.kind == Kind::kAllgather && !c.ragged)
+      return call(ncclAllGather, leaf.in, leaf.out, bytes, kUint8, comm_, stream);
+    for (int peer = 0; peer < std::ssize(c.sent); ++peer) {
+      const Rows out = c.sent[peer], in = c.received[peer];
+      if (out.count)
+        call(ncclSend, leaf.in + out.first * bytes, out.count * bytes, kUint8, peer, comm_, stream);
+      if (in.count)
+        call(ncclRecv, leaf.out + in.first * bytes, in.count * bytes, kUint8, peer, comm_, stream);
+    }
+  }
+
+  ncclComm* comm_;
+  bool healthy_ = true;
+};
+
+}  // namespace
+
+bool has_nccl() {
+  static const bool found = [] {
+    void* const library = open_first({"libnccl.so.2", settings.nccl_library});
+#define MPIJAX_FIND(name, ...) name.find_in(library) &&
+    return MPIJAX_NCCL_FUNCTIONS(MPIJAX_FIND) true;
+#undef MPIJAX_FIND
+  }();
+  return found;
+}
+
+DeviceTransportPtr make_nccl(Group group) {
+  UniqueId id{};
+  if (!mpi::all_agree(group.comm, group.rank != 0 || ncclGetUniqueId.address(&id) == 0))
+    return nullptr;
+  mpi::Bcast(&id, sizeof id, mpi::constants.byte, 0, group.comm);
+  ncclComm* comm = nullptr;
+  const bool joined = ncclCommInitRank.address(&comm, group.size, id, group.rank) == 0;
+  if (mpi::all_agree(group.comm, joined)) return std::make_unique<Nccl>(comm);
+  if (joined) ncclCommAbort.address(comm);
+  return nullptr;
+}
+
+}  // namespace mpijax::gpu

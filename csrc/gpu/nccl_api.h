@@ -1,0 +1,44 @@
+// The part of NCCL that mpijax uses.
+#pragma once
+
+#include <cstddef>
+
+#include "gpu/driver.h"
+
+struct ncclComm;
+
+namespace mpijax::gpu::nccl {
+
+struct UniqueId {
+  char bytes[128];
+};
+
+enum Type : int { kInt8, kUint8, kInt32, kUint32, kInt64, kUint64, kFloat32 = 7, kFloat64 };
+enum Op : int { kSum, kProd, kMax, kMin };
+
+using In = const void*;
+using Out = void*;
+
+// clang-format off
+#define MPIJAX_NCCL_FUNCTIONS(F)                                                     \
+  F(ncclGetUniqueId, UniqueId*)                                                      \
+  F(ncclCommInitRank, ncclComm**, int, UniqueId, int)                                \
+  F(ncclCommDestroy, ncclComm*)                                                      \
+  F(ncclCommAbort, ncclComm*)                                                        \
+  F(ncclCommGetAsyncError, ncclComm*, int*)                                          \
+  F(ncclGroupStart)                                                                  \
+  F(ncclGroupEnd)                                                                    \
+  F(ncclAllReduce, In, Out, std::size_t, Type, Op, ncclComm*, CUstream_st*)          \
+  F(ncclReduce, In, Out, std::size_t, Type, Op, int, ncclComm*, CUstream_st*)        \
+  F(ncclReduceScatter, In, Out, std::size_t, Type, Op, ncclComm*, CUstream_st*)      \
+  F(ncclBroadcast, In, Out, std::size_t, Type, int, ncclComm*, CUstream_st*)         \
+  F(ncclAllGather, In, Out, std::size_t, Type, ncclComm*, CUstream_st*)              \
+  F(ncclSend, In, std::size_t, Type, int, ncclComm*, CUstream_st*)                   \
+  F(ncclRecv, Out, std::size_t, Type, int, ncclComm*, CUstream_st*)
+// clang-format on
+
+#define MPIJAX_DECLARE(name, ...) inline Symbol<__VA_ARGS__> name{#name};
+MPIJAX_NCCL_FUNCTIONS(MPIJAX_DECLARE)
+#undef MPIJAX_DECLARE
+
+}  // namespace mpijax::gpu::nccl

@@ -1,0 +1,32 @@
+// The transports for arrays on a GPU. Each finds the stream in its collective's `device`.
+#pragma once
+
+#include "gpu/device.h"
+#include "transport/transports.h"
+
+namespace mpijax::gpu {
+
+class DeviceTransport : public Transport {
+ public:
+  // Whether it gives this collective our semantics. All ranks get the same answer.
+  virtual bool supports(const Collective&) const { return true; }
+  // Throws if something that was queued has failed since.
+  virtual void check() {}
+};
+
+using DeviceTransportPtr = std::unique_ptr<DeviceTransport>;
+
+// Through pinned buffers of bounded size and `host`, which must outlive it.
+DeviceTransportPtr make_staged(Transport& host, int rank, int size);
+
+// Whether staging cuts the collective into pieces, which ranks on the host must then cut alike.
+bool needs_pieces(const Collective& c, int size);
+
+// Device pointers go straight to MPI.
+DeviceTransportPtr make_aware_mpi(Group group);
+
+// Collective. Null on all ranks if one of them fails to join.
+DeviceTransportPtr make_nccl(Group group);
+bool has_nccl();
+
+}  // namespace mpijax::gpu
