@@ -15,7 +15,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow test-sanitizers soak lint bench
+.PHONY: demo test test-slow test-sanitizers test-headers test-gpu on-gpu soak lint bench
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -38,6 +38,23 @@ build/shm_stress: $(NATIVE)
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
 	  csrc/shm/collectives.cc csrc/shm/steps.cc csrc/monitor/mismatch.cc csrc/reduce/kernel.cc
+
+test-headers: $(VENV)/with-test
+	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13
+	PYTHONPATH=build/nvidia $(BIN)/pytest -q tests/test_gpu_doubles.py -k headers
+
+# The operations on real GPUs: by the automatic route, staged, and with all ranks on one GPU.
+CUDA ?= cuda13
+GPU_TESTS := $(BIN)/pytest -q -k 'shm and not memory' \
+  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py transforms.py reductions.py)
+test-gpu:
+	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) on-gpu; else echo "skipped: nvidia-smi finds no GPU"; fi
+
+on-gpu: $(VENV)/with-test $(VENV)/with-$(CUDA)
+	TEST_GPU_TRANSPORT=auto $(GPU_TESTS)
+	TEST_GPU_TRANSPORT=staged $(GPU_TESTS)
+	TEST_GPU_TRANSPORT=auto CUDA_VISIBLE_DEVICES=0 $(GPU_TESTS)
+	$(ON_TWO_RANKS) python benchmarks/run.py --no-gloo --only allreduce fused allgather alltoall shift
 
 OPERATIONS ?= 1000000
 RANKS ?= 2 3 4 8

@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--no-gloo", action="store_true")
     args = parser.parse_args()
 
+    mpijax.use_local_gpu()
     jax.config.update("jax_enable_x64", True)
     if "allreduce" in args.only and not args.no_gloo and WORLD.size > 1:
         peers.start_gloo()

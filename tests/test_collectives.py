@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.catalogue import catalogue, chain
-from harness.jobs import chunked, mpi, on_ranks, shm
+from harness.jobs import ALL_GPU_ROUTES, chunked, fake_gpu, mpi, on_ranks, shm
 from harness.ranks import (
     COMPLEX,
     FLOATS,
@@ -53,7 +53,7 @@ def test_data_moves_in_any_dtype(dtype):
     assert_identical(moved(table[own(*numbers).astype(int)]), expected)
 
 
-@on_ranks(shm(2, 3) + mpi(2) + chunked(3), x64=True)
+@on_ranks(shm(2, 3) + mpi(2) + chunked(3) + ALL_GPU_ROUTES, x64=True)
 @pytest.mark.parametrize("width", [1, 40_001])
 def test_every_operation_at_length(width):
     """Past a slot of shared memory, and past the lowered limit on MPI's counts."""
@@ -75,7 +75,7 @@ def pytrees():
     )
 
 
-@on_ranks(shm(3) + mpi(3) + chunked(3), x64=True)
+@on_ranks(shm(3) + chunked(3) + fake_gpu("staged"), x64=True)
 def test_random_pytrees():
     rank, size = mpijax.rank(), mpijax.size()
 

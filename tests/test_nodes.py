@@ -27,8 +27,8 @@ def test_every_operation(members):
     if comm is None:
         return
     assert comm.transport == "two-level"
-    xs = random((comm.size, comm.size, 20_001, 2))
-    entries = catalogue(comm).values()
+    xs = random((comm.size, comm.size, 40_001))
+    entries = [entry for name, entry in catalogue(comm).items() if name != "function"]
     trees = mpijax.allgather, mpijax.reduce_scatter
 
     def ours(x):

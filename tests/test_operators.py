@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness.jobs import mpi, on_ranks, shm
+from harness.jobs import fake_gpu, mpi, on_ranks, shm
 from harness.ranks import (
     COMPLEX,
     FLOATS,
@@ -47,7 +47,7 @@ def fold(op, stacked):
     return (result / len(stacked) if op == "mean" else result).astype(stacked.dtype)
 
 
-@on_ranks(x64=True)
+@on_ranks(shm(1, 2, 3) + mpi(3), x64=True)
 @pytest.mark.parametrize("op", OPERATORS)
 def test_every_dtype_matches_numpy(op):
     data = {dtype: everyones((1003,), dtype) for dtype in OPERATORS[op][1]}
@@ -151,3 +151,12 @@ def test_bad_operators_and_dtypes_raise_while_tracing():
     for op in ("median", MPI.MAXLOC, 3):
         with pytest.raises(ValueError, match="op=.* is not an operator"):
             mpijax.allreduce(1.0, op)
+
+
+@on_ranks(fake_gpu("nccl"), x64=True)
+@pytest.mark.parametrize("op", ["sum", "prod", "max", "min"])
+def test_nccl_gets_only_what_it_does_our_way(op):
+    data = [everyones((9,), dtype) for dtype in EXACT + ["float32", "float64", "complex64"]]
+    data[-2][1, 0] = data[-3][2, 0] = np.nan
+    one_by_one = jax.jit(lambda xs: [mpijax.allreduce(x, op) for x in xs])
+    assert_close(one_by_one([own(*x) for x in data]), [fold(op, x) for x in data])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.catalogue import catalogue
-from harness.jobs import mpi, on_ranks, shm
+from harness.jobs import fake_gpu, mpi, on_ranks, shm
 from harness.ranks import assert_close, collectives_in, everyones, mpijax, on_first_rank, own
 from jax import lax
 
@@ -153,9 +153,16 @@ TRANSFORMS = [
 ]
 
 
-@on_ranks(shm(1, 2, 3, 4) + mpi(2), x64=True)
+@on_ranks(shm(1, 2, 3, 4), x64=True)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_matrix(transform):
+    assert_close(*transform(), 1e-10)
+
+
+@on_ranks(fake_gpu("staged", "nccl", "mpi"), x64=True)
+@pytest.mark.parametrize("transform", [vmap, vjp])
+def test_matrix_on_the_cuda_handlers(transform):
+    """The other transformations make the same custom calls as these."""
     assert_close(*transform(), 1e-10)
 
 

@@ -13,6 +13,28 @@ def mpi(*counts):
     return [Job("mpi", ranks, (("shm", 0),)) for ranks in counts]
 
 
+def fake_gpu(*routes):
+    """The CUDA handlers on the doubles. In "mixed", rank 1 has no GPU."""
+    jobs = {
+        "staged": (3, "", "staged"),
+        "nccl": (3, "nccl", "nccl"),
+        "mpi": (2, "aware", "mpi"),
+        "mixed": (2, "mixed nccl", "auto"),
+    }
+    return [
+        Job(
+            f"gpu-{name}",
+            ranks,
+            (("FEATURES", features), ("gpu_transport", route), ("staging_bytes", 2**14)),
+        )
+        for name, (ranks, features, route) in jobs.items()
+        if name in routes
+    ]
+
+
+ALL_GPU_ROUTES = fake_gpu("staged", "nccl", "mpi", "mixed")
+
+
 def nodes(*placements):
     return [Job(f"nodes-{p}", p.count(",") + 1, (("nodes", p),)) for p in placements]
 

@@ -17,6 +17,10 @@ IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --versio
 )
 
 
+# Set by `make test-gpu`: the ranks of the pools then run on real GPUs, by this route.
+ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
+
+
 def environment(**settings):
     """The variables for a job. ``shm=0`` stands for MPIJAX_SHM=0; capitals are taken as given."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MPIJAX_")}

@@ -1,6 +1,7 @@
 """Ranks that stay up between tests, so that each test need not import JAX again."""
 
 import importlib
+import os
 import subprocess
 import sys
 import threading
@@ -8,6 +9,8 @@ import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Client, Listener, wait
+
+import doubles
 
 from . import launch
 
@@ -32,13 +35,16 @@ class Failure(Exception):
 class Pool:
     def __init__(self, job):
         self.job = job
+        if "FEATURES" in dict(job.settings):
+            doubles.build()
         self._connections = []
         self._output = []
         with Listener(family="AF_UNIX", backlog=job.ranks) as listener:
             arguments = ["-m", "harness.pool", listener.address]
-            self._process = launch.start(
-                job.ranks, arguments, limit=1800, **_QUICK, **dict(job.settings)
-            )
+settings = _QUICK | dict(job.settings)
+            if launch.ON_GPU and "FEATURES" not in settings:
+                settings |= {"JAX_PLATFORMS": "cuda,cpu", "gpu_transport": launch.ON_GPU}
+            self._process = launch.start(job.ranks, arguments, limit=1800, **settings)
             for stream in (self._process.stdout, self._process.stderr):
                 threading.Thread(target=self._output.extend, args=[stream], daemon=True).start()
             accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)
@@ -89,10 +95,15 @@ class Pool:
 
 
 def serve(address):
+    if "FEATURES" in os.environ:
+        doubles.install(os.environ["FEATURES"])
     import jax
 
     import mpijax
 
+    if launch.ON_GPU and "FEATURES" not in os.environ:
+        mpijax.use_local_gpu()
+        assert jax.default_backend() == "gpu"
     with Client(address) as connection:
         while True:
             try:
