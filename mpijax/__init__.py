@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout this folder shadows the installed package, which alone holds the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import random, stats
+from . import compat, random, stats
 from ._core.dispatch import jit
 from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
 from .autodiff import grad, replicated, value_and_grad
@@ -51,6 +51,7 @@ __all__ = [
     "average",
     "barrier",
     "bcast",
+    "compat",
     "config",
     "cov",
     "gather",

@@ -14,11 +14,8 @@ from ._core.primitive import Operation, plan_for
 from .collectives import allreduce
 from .comm import CommLike, resolve
 
-# It has the effect, though it sends nothing, so that no rank's transpose is dropped as unused.
-_replicated = Operation(
-    "replicated",
-    transpose=lambda plan, cts, _: operations.allreduce.bind(plan.using("mean"), cts),
-    lower=lambda _, ctx, operands, token, plan: (operands, token),
+_replicated = Operation.identity(
+    "replicated", lambda plan, cts, _: operations.allreduce.bind(plan.using("mean"), cts)
 )
 
 

@@ -75,7 +75,7 @@ SETTINGS = {
 }
 
 
-def _parse(name: str, value: Any, shown_as: str) -> Any:
+def parse(name: str, value: Any, shown_as: str) -> Any:
     try:
         return SETTINGS[name].parse(value)
     except (KeyError, TypeError, ValueError):
@@ -110,7 +110,7 @@ class Config:
         for name, setting in SETTINGS.items():
             variable = f"MPIJAX_{name.upper()}"
             given = os.environ.get(variable)
-            self._store(name, _parse(name, given, variable) if given else setting.default)
+            self._store(name, parse(name, given, variable) if given else setting.default)
 
     def update(self, name: str, value: Any) -> None:
         """The same as assigning the attribute."""
@@ -120,7 +120,7 @@ class Config:
             )
         if name == "nodes":
             raise AttributeError("mpijax: nodes is read at import; set MPIJAX_NODES")
-        Config._change(name, _parse(name, value, f"config.{name}"))
+        Config._change(name, parse(name, value, f"config.{name}"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.update(name, value)

@@ -10,7 +10,7 @@ from .comm import ranks_on_host, world
 
 
 def use_local_gpu() -> int | None:
-    """Lets JAX see one GPU only, chosen by this rank's place on its node. Call it before JAX starts.
+    """Lets JAX see one GPU only, by this rank's place on its node. Call it before JAX starts.
 
     With more ranks than GPUs they share them in turn, and JAX is told not to preallocate memory.
     Gives the GPU's index among the visible ones, or None if there is none.

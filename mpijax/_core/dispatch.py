@@ -85,10 +85,10 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._plain = jax.jit(function, **options)
+        self._plain: Any = jax.jit(function, **options)
         if "out_shardings" in options:
             options = options | {"out_shardings": (options["out_shardings"], None)}
-        self._fast = jax.jit(_seal(function), **options)
+        self._fast: Any = jax.jit(_seal(function), **options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():  # the outer program must see the effect

@@ -81,6 +81,13 @@ class Operation:
     batch_together: bool = False
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
+    @staticmethod
+    def identity(name: str, transpose: Callable[[Plan, Arrays, Forward], Arrays]) -> "Operation":
+        """It sends nothing, but has the effect, so that no rank drops its transpose as unused."""
+        return Operation(
+            name, transpose=transpose, lower=lambda _, ctx, leaves, token, plan: (leaves, token)
+        )
+
     def __post_init__(self) -> None:
         self._primitive = primitive = Primitive(f"mpijax_{self.name}")
         primitive.multiple_results = True
