@@ -15,7 +15,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow test-sanitizers test-headers test-gpu on-gpu soak lint bench
+.PHONY: demo docs test test-compat test-install test-slow test-sanitizers test-headers test-gpu on-gpu soak lint bench
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -23,7 +23,20 @@ demo: $(VENV)/built
 test: $(VENV)/with-test
 	$(BIN)/pytest -q
 
-test-slow: $(VENV)/with-test
+test-compat: $(VENV)/with-test $(VENV)/mpi4jax
+	$(BIN)/pytest -q tests/test_compat.py
+
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install all
+
+docs: $(VENV)/with-lint
+	$(INSTALL) nanobind
+	$(BIN)/python docs/build_api.py
+	$(BIN)/python -m nanobind.stubgen -q -m mpijax._native -o mpijax/_native.pyi
+	$(BIN)/ruff check --quiet --fix mpijax/_native.pyi
+	$(BIN)/ruff format --quiet mpijax/_native.pyi
+
+test-slow: $(VENV)/with-test $(VENV)/with-veros
 	$(BIN)/pytest -q -m slow
 
 # Python is not instrumented, so the sanitizer is preloaded, and cannot tell leaks from caches.

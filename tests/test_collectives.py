@@ -53,10 +53,18 @@ def test_data_moves_in_any_dtype(dtype):
     assert_identical(moved(table[own(*numbers).astype(int)]), expected)
 
 
+@on_ranks(mpi(2), x64=True)
+def test_every_operation_through_mpi():
+    check_every_operation(1)
+
+
 @on_ranks(shm(2, 3) + mpi(2) + chunked(3) + ALL_GPU_ROUTES, x64=True)
-@pytest.mark.parametrize("width", [1, 40_001])
-def test_every_operation_at_length(width):
-    """Past a slot of shared memory, and past the lowered limit on MPI's counts."""
+def test_every_operation_at_length():
+    """Past a slot of shared memory, the lowered limit on MPI's counts, and the staging buffers."""
+    check_every_operation(40_001)
+
+
+def check_every_operation(width):
     xs = everyones((mpijax.size(), width, 2), "float64").reshape(mpijax.size(), mpijax.size(), -1)
     entries = {name: entry for name, entry in catalogue().items() if name != "function"}
     ours = jax.jit(lambda x: {name: entry.call(x) for name, entry in entries.items()})

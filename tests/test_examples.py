@@ -2,11 +2,11 @@
 
 import re
 
-from harness.launch import ROOT, run
+from harness.launch import QUICK, ROOT, run
 
 
-def example(name, *arguments, ranks=2):
-    return run(ranks, [ROOT / "examples" / name, *arguments], limit=180).succeeded()
+def example(name, *arguments, ranks=2, settings=QUICK):
+    return run(ranks, [ROOT / "examples" / name, *arguments], limit=180, **settings).succeeded()
 
 
 def last_number(outcome, label):
@@ -14,7 +14,7 @@ def last_number(outcome, label):
 
 
 def test_vmc_finds_the_ground_state(tmp_path):
-    outcome = example("vmc_ising.py", "--plot", tmp_path / "energy.png")
+    outcome = example("vmc_ising.py", "--plot", tmp_path / "energy.png", settings={})
     assert last_number(outcome, "relative error") < 1e-4
     assert (tmp_path / "energy.png").read_bytes().startswith(b"\x89PNG")
 
@@ -39,3 +39,9 @@ def test_minsr_takes_the_same_steps_as_sr():
 
 def test_smc_finds_the_evidence():
     assert last_number(example("smc_tempering.py"), "absolute error") < 0.1
+
+
+def test_data_parallel_training_matches_one_process():
+    outcome = example("data_parallel.py")
+    first, last = map(float, re.match(r"loss (\S+) -> (\S+)", outcome.stdout).groups())
+    assert last < first / 20 and last_number(outcome, "one process's by") < 1e-9

@@ -59,10 +59,10 @@ def install(features):
     _driver.fake_knob.restype = ctypes.POINTER(ctypes.c_long)
     _driver.fake_wrap.restype = ctypes.CFUNCTYPE(None)
     knob("gpus").value, knob("gpu").value = 4, 0 if "shared" in features else rank
-    if "nccl" in features:
-        load("libnccl.so.2")
     if "aware" in features:
         load("libaware.so").fake_set_mpi(os.fsencode(MPI.__file__))
+    if "nccl" in features:  # after that layer, since it makes the real MPI's symbols global
+        load("libnccl.so.2")
     if "mixed" in features and rank == 1:
         return
 

@@ -17,6 +17,9 @@ IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --versio
 )
 
 
+# Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
+QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
 # Set by `make test-gpu`: the ranks of the pools then run on real GPUs, by this route.
 ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
 

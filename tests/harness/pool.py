@@ -14,9 +14,6 @@ import doubles
 
 from . import launch
 
-# Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
-_QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
-
 
 @dataclass(frozen=True, order=True)
 class Job:
@@ -41,7 +38,7 @@ class Pool:
         self._output = []
         with Listener(family="AF_UNIX", backlog=job.ranks) as listener:
             arguments = ["-m", "harness.pool", listener.address]
-settings = _QUICK | dict(job.settings)
+            settings = launch.QUICK | dict(job.settings)
             if launch.ON_GPU and "FEATURES" not in settings:
                 settings |= {"JAX_PLATFORMS": "cuda,cpu", "gpu_transport": launch.ON_GPU}
             self._process = launch.start(job.ranks, arguments, limit=1800, **settings)

@@ -24,7 +24,9 @@ static_assert(CUDA_SUCCESS == 0 && ncclSuccess == 0);
 
 #define SAME(name) static_assert(int{nccl::k##name} == int{nccl##name});
 SAME(Int8)
-SAME(Uint8) SAME(Int32) SAME(Uint32) SAME(Int64) SAME(Uint64) SAME(Float32) SAME(Float64) SAME(Sum)
-    SAME(Prod) SAME(Max) SAME(Min)
+SAME(Uint8)
+SAME(Int32)
+SAME(Uint32)
+SAME(Int64) SAME(Uint64) SAME(Float32) SAME(Float64) SAME(Sum) SAME(Prod) SAME(Max) SAME(Min)
 
 }  // namespace mpijax::gpu
