@@ -73,3 +73,10 @@ def test_a_failure_without_results_is_not_lost():
         with pytest.raises(jax.errors.JaxRuntimeError, match="dest=5 is not a rank"):
             send(5, jnp.ones((200, 200)))
             mpijax.synchronize()
+
+
+@on_two
+def test_a_function_compiled_ahead_of_time_runs_more_than_once():
+    for jit in (jax.jit, mpijax.jit):
+        compiled = jit(mpijax.allreduce).lower(1.0).compile()
+        assert [compiled(x) for x in (1.0, 2.0, 3.0)] == [2, 4, 6]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax._src import core, dispatch, effects, xla_bridge
-from jax._src.interpreters import batching, mlir
+from jax._src.interpreters import batching, mlir, pxla
 from jax._src.lax.control_flow import conditionals, loops
 
 
@@ -117,5 +117,18 @@ def _refuse_batched_predicates() -> None:
     loops.while_p.def_effectful_abstract_eval(evaluate_while_checked)
 
 
+def _pass_tokens_to_compiled_functions() -> None:
+    """From its second call on, ``lower().compile()`` takes a path that forgets the token."""
+    create = pxla.MeshExecutable.create_cpp_call
+
+    def create_unless_communicating(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if EFFECT in getattr(self.unsafe_call, "ordered_effects", ()):
+            return None
+        return create(self, *args, **kwargs)
+
+    pxla.MeshExecutable.create_cpp_call = create_unless_communicating  # type: ignore[method-assign]
+
+
 _keep_calls_inside_scans()
+_pass_tokens_to_compiled_functions()
 _refuse_batched_predicates()
