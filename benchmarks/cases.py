@@ -162,7 +162,7 @@ def vmc() -> Cases:
     chains = jax.random.rademacher(key, (example["CHAINS"], spins), float)
 
     def step(total: Any, params: Any) -> Any:
-        samples = example["sample"](params, chains, key, 8).reshape(-1, spins)
+        samples = example["sample"](params, chains, key, 16).reshape(-1, spins)
         slopes = jax.vmap(jax.grad(example["log_psi"], holomorphic=True), (None, 0))(
             params, samples
         )

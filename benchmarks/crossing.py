@@ -2,7 +2,7 @@
 
 MPICH sends between its "cliques" through TCP, here on loopback, whose counters are read:
 
-    export MPIR_CVAR_NUM_CLIQUES=2 FI_PROVIDER=tcp FI_TCP_IFACE=lo
+    export MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo
     mpiexec -n 4 python benchmarks/crossing.py
 """
 

@@ -23,7 +23,7 @@ jax.config.update("jax_enable_x64", True)
 
 SPINS = 10
 HIDDEN = 10
-CHAINS = 64  # on each rank
+CHAINS = 32  # on each rank
 STEP_SIZE = 0.05
 SHIFT = 1e-3
 EXACT = -2 / np.sin(np.pi / (2 * SPINS))
@@ -126,16 +126,16 @@ def plot(energies: list[float], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--solver", choices=SOLVERS, default="sr")
-    parser.add_argument("--draws", type=int, help="from each chain in each step (8; for minsr 2)")
+    parser.add_argument("--draws", type=int, help="from each chain in each step (16; minsr 4)")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", metavar="FILE", help="draw the convergence (needs matplotlib)")
     args = parser.parse_args()
-    draws = args.draws or {"sr": 8, "minsr": 2}[args.solver]
+    draws = args.draws or {"sr": 16, "minsr": 4}[args.solver]
 
-    params_key, chains_key, key = jax.random.split(jax.random.key(args.seed), 3)
-    params = 0.02 * jax.random.normal(params_key, ((SPINS + 1) * HIDDEN,), complex)
-    chains = jax.random.rademacher(mpijax.random.rank_key(chains_key), (CHAINS, SPINS), float)
+    key, shared = jax.random.key(args.seed), np.random.default_rng(args.seed)
+    params = 0.014 * shared.normal(size=((SPINS + 1) * HIDDEN, 2)) @ [1, 1j]
+    chains = shared.choice([-1.0, 1.0], (mpijax.size(), CHAINS, SPINS))[mpijax.rank()]
     energies = []
     for done in range(1, args.steps + 1):
         params, chains, energy = step(

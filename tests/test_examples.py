@@ -31,7 +31,7 @@ def test_heat_inverse_has_the_one_process_gradient(tmp_path):
 
 
 def test_minsr_takes_the_same_steps_as_sr():
-    options = "--steps", "3", "--draws", "2"
+    options = "--steps", "3", "--draws", "4"
     sr, minsr = (example("vmc_ising.py", "--solver", s, *options).stdout for s in ("sr", "minsr"))
     energies = [float(re.search(r"^energy (\S+),", text, re.M)[1]) for text in (sr, minsr)]
     assert abs(energies[0] - energies[1]) < 1e-3 and energies[0] < -10.4  # it starts at -10

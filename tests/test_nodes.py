@@ -62,5 +62,4 @@ def test_a_mismatch_within_a_node_is_caught_and_the_switch_turns_it_off():
 @pytest.mark.skipif(IS_OPEN_MPI, reason="only MPICH can report two nodes on one machine")
 def test_nodes_are_those_that_mpi_reports(tmp_path):
     source = 'assert (mpijax.world().transport, mpijax.allreduce(rank)) == ("two-level", 3)'
-    cliques = {"MPIR_CVAR_NUM_CLIQUES": 2, "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
-    run(3, [write_script(tmp_path, source)], **cliques).succeeded()
+    run(3, [write_script(tmp_path, source)], MPIR_CVAR_NUM_CLIQUES=2).succeeded()
