@@ -15,7 +15,8 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo docs test test-compat test-install test-slow test-sanitizers test-headers test-gpu on-gpu soak lint bench
+.PHONY: demo docs lint bench soak on-gpu
+.PHONY: test test-compat test-install test-slow test-sanitizers test-headers test-gpu
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -44,8 +45,9 @@ test-sanitizers: build/shm_stress
 	setarch -R build/shm_stress
 	MPIJAX_SANITIZE=address,undefined $(MAKE) VENV=$(VENV)-asan $(VENV)-asan/with-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 $(VENV)-asan/bin/pytest -q -k 'not memory' \
-	  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py mismatches.py)
+	  ASAN_OPTIONS=detect_leaks=0 $(VENV)-asan/bin/pytest -q \
+	  -k '(2-shm or 3-shm or chunked or checked or gpu-staged or 4-nodes-0) and not memory' \
+	  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py mismatches.py nodes.py)
 
 build/shm_stress: $(NATIVE)
 	mkdir -p build

@@ -1,8 +1,13 @@
 """Each example runs on two ranks and reaches its known answer."""
 
 import re
+import runpy
 
+import jax
+import numpy as np
+from harness.jobs import on_ranks, shm
 from harness.launch import QUICK, ROOT, run
+from harness.ranks import collectives_in
 
 
 def example(name, *arguments, ranks=2, settings=QUICK):
@@ -45,3 +50,11 @@ def test_data_parallel_training_matches_one_process():
     outcome = example("data_parallel.py")
     first, last = map(float, re.match(r"loss (\S+) -> (\S+)", outcome.stdout).groups())
     assert last < first / 20 and last_number(outcome, "one process's by") < 1e-9
+
+
+@on_ranks(shm(2), x64=True)
+def test_a_vmc_step_has_two_collectives_outside_its_solver():
+    vmc = runpy.run_path(str(ROOT / "examples/vmc_ising.py"))
+    vmc["SOLVERS"]["none"] = lambda slopes, energies: energies @ slopes
+    state = np.zeros(110, complex), np.ones((vmc["CHAINS"], 10)), jax.random.key(0)
+    assert collectives_in(lambda: vmc["step"](*state, "none", 16)) == 2 * ["allreduce"]
