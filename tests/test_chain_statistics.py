@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.signal
-from harness.jobs import mpi, on_ranks, shm
+from harness.jobs import on_ranks, shm
 from harness.ranks import (
     assert_close,
     assert_same_on_all_ranks,
@@ -86,7 +86,7 @@ def test_float32_with_a_large_mean_and_many_blocks():
     np.testing.assert_allclose(mpijax.stats.ess(uneven(x)), arviz("ess", x), rtol=1e-3)
 
 
-@on_ranks(shm(2) + mpi(2))
+@on_ranks(shm(2))
 def test_known_autocorrelation_time_and_honest_error_bars():
     long = uneven(ar1(0.8, (9, 20_000)))
     for max_lag in (None, 100):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from harness.catalogue import catalogue
 from harness.jobs import mpi, on_ranks, shm
+from harness.pool import Job
 from harness.ranks import MPI, assert_close, everyones, mpijax, own
 
 
@@ -85,7 +86,8 @@ def test_a_freed_communicator_is_an_error(borrowed):
             mpijax.barrier(comm=comm)
 
 
-@on_ranks(shm(2))
+# UCX, under MPI, would keep 150 bytes for every munmap that anything in the process makes.
+@on_ranks([Job("shm-without-ucx-hooks", 2, (("UCX_MEM_EVENTS", "no"),))])
 def test_ten_thousand_rounds_leak_nothing():
     def usage(rounds):
         for _ in range(rounds):

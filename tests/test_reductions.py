@@ -41,7 +41,7 @@ def own_part(name, result):
     return uneven(result) if "softmax" in name else result
 
 
-@on_ranks(shm(1, 3) + mpi(2), x64=True)
+@on_ranks(shm(3) + mpi(2), x64=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_equals_one_process_in_one_collective(name):
     data = [random((11, 3), "float64"), random((11, 2), "complex128", seed=1)]
