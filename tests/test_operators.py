@@ -64,6 +64,16 @@ def test_every_dtype_matches_numpy(op):
             assert_close(result[dtype], fold(op, x), roundings * float(jnp.finfo(dtype).eps))
 
 
+@on_ranks(TWO, x64=True)
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_complex_products_are_not_fused(dtype):
+    """A fused multiply-add would make the bits depend on the operands' order, and on the CPU."""
+    a, b = everyones((1003,), dtype)
+    product = np.asarray(mpijax.allreduce(own(a, b), "prod"))
+    assert_identical(product.real, a.real * b.real - a.imag * b.imag)
+    assert_identical(product.imag, a.real * b.imag + a.imag * b.real)
+
+
 @on_ranks(TWO)
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 def test_half_precision_rounds_as_numpy_does_for_every_bit_pattern(dtype):

@@ -64,6 +64,9 @@ struct Complex {
   T re, im;
 };
 
+template <class Float>
+using BitsOf = std::conditional_t<sizeof(Float) == 4, std::int32_t, std::int64_t>;
+
 // Integers come here unsigned, so that they wrap.
 struct Sum {
   template <class T>
@@ -77,9 +80,13 @@ struct Prod {
   static T apply(T a, T b) {
     return static_cast<T>(std::common_type_t<T, unsigned>{a} * b);
   }
+  // GCC 12 fuses a subtraction beside an addition with their products, in spite of
+  // -ffp-contract=off, and the ranks' bits then differ. So the sign is flipped as a bit.
   template <class T>
   static Complex<T> apply(Complex<T> a, Complex<T> b) {
-    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    constexpr auto kSign = std::numeric_limits<BitsOf<T>>::min();
+    const T negated = std::bit_cast<T>(std::bit_cast<BitsOf<T>>(a.im * b.im) ^ kSign);
+    return {a.re * b.re + negated, a.re * b.im + a.im * b.re};
   }
 };
 
@@ -114,7 +121,7 @@ struct Extreme {
   // An integer that orders like the float, with -0.0 below 0.0.
   template <class T>
   static auto key(T value) {
-    using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    using Bits = BitsOf<T>;
     const auto bits = std::bit_cast<Bits>(value);
     return bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
   }
@@ -123,7 +130,7 @@ struct Extreme {
   static T apply(T a, T b) {
     if constexpr (std::is_floating_point_v<T>) {
       // The two picks differ only for zeros of both signs, and for NaN, which becomes all ones.
-      using Bits = decltype(key(a));
+      using Bits = BitsOf<T>;
       const auto one = std::bit_cast<Bits>(beats(a, b) ? a : b);
       const auto other = std::bit_cast<Bits>(beats(b, a) ? b : a);
       return std::bit_cast<T>((kLargest ? one & other : one | other) |
