@@ -60,6 +60,7 @@ class Reducing : public Request {
     }
     for (auto& [key, joined] : joined_) joined.buffer = allocate(joined.bytes);
     for (std::size_t i = 0; i < leaves.size(); ++i) load(parts_[i], leaves[i], copy);
+    in_flight_.start(std::reduce(result_bytes.begin(), result_bytes.end()));
 
     const auto signature = static_cast<std::int64_t>(call.signature);
     signatures_[0] = signature;
@@ -87,6 +88,7 @@ class Reducing : public Request {
                     site);
       }
     }
+    in_flight_.finish();
     return true;
   }
 
@@ -135,6 +137,7 @@ class Reducing : public Request {
   std::int64_t signatures_[2];  // the largest, and the complement of the smallest
   std::vector<mpi::Handle> pending_;
   std::size_t finished_ = 0;
+  InFlight in_flight_;
 };
 
 // Never destroyed: MPI may use a request's memory until it shuts down.

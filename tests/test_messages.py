@@ -1,5 +1,8 @@
 """Point-to-point calls and requests."""
 
+import resource
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -235,3 +238,20 @@ def test_exit_delivers_a_last_send_and_reports_a_forgotten_request(tmp_path):
     outcome = run(2, [write_script(tmp_path, script)]).succeeded()
     assert outcome.stdout == "1000000\n"
     assert "rank 0 never waited for irecv(float32[3]) at job.py:8" in outcome.stderr
+
+
+@on_ranks(shm(2))
+def test_a_wait_keeps_polling_while_a_large_message_is_in_flight():
+    def sleeps_in_a_late_barrier():
+        time.sleep(0.4 * mpijax.rank())
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        mpijax.barrier()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+
+    x = jnp.ones(2**20)
+    mpijax.barrier()
+    request = mpijax.isend(x, 1) if mpijax.rank() == 0 else None
+    during = sleeps_in_a_late_barrier()
+    request.wait() if request else mpijax.recv(x, 0)
+    after = sleeps_in_a_late_barrier()
+    assert mpijax.rank() == 1 or during < after / 3

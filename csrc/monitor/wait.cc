@@ -20,7 +20,8 @@ void Wait::rest() {
 
   // A peer may be held up by a message from this rank.
   if (reason_ == kForMemory && waited > 20us) mpi::progress();
-  if (waited < (reason_ == kForMemory ? 2ms : 1s)) return std::this_thread::yield();
+  if (waited < (reason_ == kForMemory ? 2ms : 1s) || InFlight::any_is_large())
+    return std::this_thread::yield();
   // Short enough to add only a few per cent to the wait.
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 1ms));
 }

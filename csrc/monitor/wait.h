@@ -1,10 +1,35 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <cstddef>
 
 #include "settings.h"
 
 namespace mpijax {
+
+// Data that MPI is moving for this rank. Each poll moves only a few fragments, so no wait sleeps
+// while there is much of it.
+class InFlight {
+ public:
+  InFlight() = default;
+  InFlight(const InFlight&) = delete;
+  ~InFlight() { finish(); }
+
+  void start(std::size_t bytes) {
+    counted_ = bytes > 128 << 10;
+    if (counted_) ++large_;
+  }
+  void finish() {
+    if (counted_) --large_;
+    counted_ = false;
+  }
+  static bool any_is_large() { return large_ != 0; }
+
+ private:
+  static inline std::atomic<int> large_{0};
+  bool counted_ = false;
+};
 
 // The pause between two polls. It spins at first, then yields the core, then sleeps. It throws
 // when the watchdog gives the call up.

@@ -16,6 +16,7 @@ Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope
       done_(envelope.peer == constants.proc_null) {
   if (done_) return;
   for (const Span& span : spans) bytes_ += span.bytes;
+  in_flight_.start(bytes_);
   if (mode == kSend) {
     const Message& m = message_.emplace(spans);
     Isend(m.data, m.count, m.type, envelope.peer, full_tag(), comm, &request_);
@@ -54,6 +55,7 @@ bool Transfer::test() {
   }
   const int code = Test.unchecked(&request_, &flag, &status_);
   done_ = flag || code != 0;
+  if (done_) in_flight_.finish();
   if (code != 0) {
     int kind = 0;
     Error_class(code, &kind);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "buffer.h"
+#include "monitor/wait.h"
 #include "mpi/api.h"
 #include "mpi/message.h"
 
@@ -54,6 +55,7 @@ class Transfer {
   std::optional<std::size_t> probed_bytes_;
   Envelope envelope_;
   std::optional<Message> message_;  // empty until posted
+  InFlight in_flight_;
   Handle request_;
   Status status_;
   bool done_;
