@@ -13,7 +13,7 @@ import cases
 import jax
 import peers
 from mpi4py import MPI
-from timing import WORLD, compare
+from timing import WORLD, compare, cpu_ticks
 
 import mpijax
 
@@ -69,7 +69,7 @@ def main() -> None:
     title = f"{WORLD.size} ranks, {library} {'.'.join(map(str, version))}, jax {jax.__version__}"
     lines = [f"{title}, {jax.default_backend()}, {mpijax.world().transport}", ""]
     lines += ["| Group | Case | mpijax | Others (their time over ours) |", "|---|---|---|---|"]
-    results = {}
+    results, start = {}, cpu_ticks()
     for group in args.only:
         rounds = 1 if group == "compiling" else args.rounds
         results[group] = {case: compare(runners, rounds) for case, runners in cases.GROUPS[group]()}
@@ -78,6 +78,9 @@ def main() -> None:
             print(*rows(group, results[group]), sep="\n", flush=True)
 
     if WORLD.rank == 0:
+        stolen, ticks = (now - before for now, before in zip(cpu_ticks(), start, strict=True))
+        lines += ["", f"Other virtual machines took {stolen / ticks:.1%} of the CPU time."]
+        print(lines[-1])
         args.output.mkdir(parents=True, exist_ok=True)
         (args.output / "results.md").write_text("\n".join(lines) + "\n")
         if "allreduce" in results:

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -45,19 +46,25 @@ def _seconds(runner: Runner, repeats: int) -> float:
     return WORLD.allreduce(time.perf_counter() - start, MPI.MAX)
 
 
-def _repeats_for(runner: Runner, seconds: float) -> int:
+def _samples(runner: Runner, seconds: float) -> Iterator[float]:
+    """Seconds per repeat. Any run that is too short is made longer, so one stall fixes no count."""
     _seconds(runner, 1)  # compiles
     repeats = 1
-    while (taken := _seconds(runner, repeats)) < seconds / 2:
-        repeats *= 4 if taken < seconds / 8 else 2
-    return repeats
+    while True:
+        if (taken := _seconds(runner, repeats)) < seconds / 2:
+            repeats *= 4 if taken < seconds / 8 else 2
+        else:
+            yield taken / repeats
+
+
+def cpu_ticks() -> tuple[int, int]:
+    """The ticks that a hypervisor has taken from this machine, and all ticks."""
+    ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[7], sum(ticks)
 
 
 def compare(runners: dict[str, Runner], rounds: int, seconds: float = 0.04) -> dict[str, float]:
     """For each runner, the median over the rounds of the slowest rank's seconds per repeat."""
-    repeats = {name: _repeats_for(runner, seconds) for name, runner in runners.items()}
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, runner in runners.items():
-            times[name].append(_seconds(runner, repeats[name]) / repeats[name])
-    return {name: statistics.median(values) for name, values in times.items()}
+    samples = {name: _samples(runner, seconds) for name, runner in runners.items()}
+    times = [{name: next(each) for name, each in samples.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in runners}

@@ -20,8 +20,9 @@ void Wait::rest() {
 
   // A peer may be held up by a message from this rank.
   if (reason_ == kForMemory && waited > 20us) mpi::progress();
-  if (waited < (reason_ == kForMemory ? 2ms : 1s) || InFlight::any_is_large())
-    return std::this_thread::yield();
+  // A virtual core may take milliseconds to wake, and the peer would then fall asleep in turn.
+  const auto awake = reason_ == kForMessage ? 1000ms : settings.crowded ? 2ms : 100ms;
+  if (waited < awake || InFlight::any_is_large()) return std::this_thread::yield();
   // Short enough to add only a few per cent to the wait.
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 1ms));
 }
