@@ -84,14 +84,15 @@ def test_new_peers_and_tags_do_not_recompile():
 
 
 @on_ranks(shm(2) + chunked(3))
-@pytest.mark.parametrize("length", [4, 12, MEGABYTE])
-def test_a_message_of_the_wrong_size_is_an_error(length):
+@pytest.mark.parametrize("length", [4, 12, 100, MEGABYTE])
+@pytest.mark.parametrize("expected", [8, 80])  # Open MPI receives these in different ways
+def test_a_message_of_the_wrong_size_is_an_error(length, expected):
     for receive in (mpijax.recv, lambda like, source: mpijax.irecv(like, source).wait()):
-        for like in (jnp.zeros(8), [jnp.zeros(2), jnp.zeros(6)]):
+        for like in (jnp.zeros(expected), [jnp.zeros(2), jnp.zeros(expected - 2)]):
             if mpijax.rank() == 0:
                 mpijax.send(jnp.ones(length), 1)
             elif mpijax.rank() == 1:
-                with fails("wrong message size: `like` has 32 bytes, but rank 0 sent"):
+                with fails(f"wrong message size: `like` has {4 * expected} bytes, but rank 0 sent"):
                     receive(like, 0)
     mpijax.barrier()
 

@@ -80,7 +80,9 @@ void complete(Pending& pending) {
 Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
                   std::span<const Span> received, Envelope from) {
   frame.device.wait();
-  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from);
+  const auto mode =
+      frame.device.is_gpu() ? Transfer::kPolledReceiveToGpu : Transfer::kPolledReceive;
+  Transfer incoming(mode, frame.comm.group.comm, received, from);
   Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
   complete(incoming);
   complete(outgoing);

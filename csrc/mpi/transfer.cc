@@ -7,6 +7,22 @@
 #include "monitor/journal.h"
 
 namespace mpijax::mpi {
+namespace {
+
+// Where a tiny polled receive lands: a guarded layout that is made once is faster than a probe.
+struct Landing {
+  static constexpr std::size_t kBytes = 256;
+  std::byte memory[kBytes + 2];
+  const Span with_gap[2] = {{memory, kBytes}, {memory + kBytes + 1, 1}};
+  const Message message{with_gap};
+};
+
+Landing& landing() {
+  static auto& only = *new Landing;  // never destroyed, since MPI is gone by then
+  return only;
+}
+
+}  // namespace
 
 Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope)
     : mode_(mode),
@@ -20,8 +36,11 @@ Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope
   if (mode == kSend) {
     const Message& m = message_.emplace(spans);
     Isend(m.data, m.count, m.type, envelope.peer, full_tag(), comm, &request_);
+    posted_ = true;
   } else if (mode == kReceive || !constants.overruns_buffers) {
     post_receive(envelope.peer, full_tag(), constants.overruns_buffers);
+  } else if (mode == kPolledReceive && bytes_ <= Landing::kBytes) {
+    post_receive(landing().message, envelope.peer, full_tag());
   }
 }
 
@@ -34,8 +53,20 @@ void Transfer::post_receive(int source, int tag, bool guarded) {
     if (mode_ == kReceive) with_gaps.assign(spans_.begin(), spans_.end());
     with_gaps.insert(with_gaps.end(), {{&spare_[0], 1}, {&spare_[2], 1}});
   }
-  const Message& m = message_.emplace(guarded ? with_gaps : spans_);
-  Irecv(m.data, m.count, m.type, source, tag, comm_, &request_);
+  post_receive(message_.emplace(guarded ? with_gaps : spans_), source, tag);
+}
+
+void Transfer::post_receive(const Message& into, int source, int tag) {
+  Irecv(into.data, into.count, into.type, source, tag, comm_, &request_);
+  posted_ = true;
+}
+
+void Transfer::copy_from_landing() const {
+  const std::byte* at = landing().memory;
+  for (const Span& span : spans_) {
+    copy_bytes(span.data, at, span.bytes);
+    at += span.bytes;
+  }
 }
 
 std::size_t Transfer::arrived_bytes() const {
@@ -47,7 +78,7 @@ std::size_t Transfer::arrived_bytes() const {
 bool Transfer::test() {
   if (done_) return true;
   int flag = 0;
-  if (!message_) {
+  if (!posted_) {
     Iprobe(envelope_.peer, full_tag(), comm_, &flag, &status_);
     if (!flag) return false;
     probed_bytes_ = arrived_bytes();
@@ -56,6 +87,7 @@ bool Transfer::test() {
   const int code = Test.unchecked(&request_, &flag, &status_);
   done_ = flag || code != 0;
   if (done_) in_flight_.finish();
+  if (done_ && !message_) copy_from_landing();
   if (code != 0) {
     int kind = 0;
     Error_class(code, &kind);
@@ -66,7 +98,7 @@ bool Transfer::test() {
 }
 
 void Transfer::cancel() {
-  if (!message_) done_ = true;
+  if (!posted_) done_ = true;
   if (!done_ && mode_ != kSend) Cancel.unchecked(&request_);
 }
 

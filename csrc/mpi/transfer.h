@@ -26,7 +26,10 @@ class Transfer {
   enum Mode {
     kSend,
     kReceive,
-    kPolledReceive,  // the caller does nothing but `test` it, so it may be posted late
+    // The caller does nothing but `test` these, so there is one at a time, and it may be posted
+    // late.
+    kPolledReceive,
+    kPolledReceiveToGpu,
   };
 
   Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope);
@@ -46,6 +49,8 @@ class Transfer {
  private:
   int full_tag() const { return envelope_.tag + envelope_.phase * user_tags(); }
   void post_receive(int source, int tag, bool guarded);
+  void post_receive(const Message& into, int source, int tag);
+  void copy_from_landing() const;
   std::size_t arrived_bytes() const;
 
   Mode mode_;
@@ -54,11 +59,12 @@ class Transfer {
   std::size_t bytes_ = 0;
   std::optional<std::size_t> probed_bytes_;
   Envelope envelope_;
-  std::optional<Message> message_;  // empty until posted
+  std::optional<Message> message_;
   InFlight in_flight_;
   Handle request_;
   Status status_;
   bool done_;
+  bool posted_ = false;
   bool truncated_ = false;
   std::byte spare_[3];
 };
