@@ -28,6 +28,7 @@ def _log_abs_and_sign(result: LogSumResult) -> tuple[Array, Array]:
     small = jnp.abs(rest) < jnp.abs(top) / 2
     ratio = jnp.where(small, rest, 0) / jnp.where(small, top, 1)
     log_abs = jnp.log(jnp.abs(jnp.where(small, top, total))) + jnp.log1p(ratio).real
+    log_abs = jax.lax.optimization_barrier(log_abs)  # one kernel for both logarithms
     sign = total / jnp.abs(total) if jnp.iscomplexobj(total) else jnp.sign(total)
     return jnp.where(empty, -jnp.inf, log_abs), jnp.where(empty, 0, sign)
 

@@ -1,8 +1,7 @@
 #include "mpi/reduction.h"
 
+#include <atomic>
 #include <cstring>
-#include <mutex>
-#include <vector>
 
 namespace mpijax::mpi {
 namespace {
@@ -10,17 +9,17 @@ namespace {
 struct Entry {
   const Kernel* kernel;
   Reduction reduction;
+  const Entry* next;
 };
 
-// MPI may apply an operator on any thread that calls into it.
-std::mutex mutex;
-std::vector<Entry> entries;
+// A list that only grows, since MPI may apply an operator on any thread that calls into it.
+std::atomic<const Entry*> entries{nullptr};
 
 template <class Matches>
-Entry find(Matches matches) {
-  const std::lock_guard lock(mutex);
-  const auto entry = std::find_if(entries.begin(), entries.end(), matches);
-  return entry == entries.end() ? Entry{} : *entry;
+const Entry* find(Matches matches) {
+  const Entry* entry = entries;
+  while (entry && !matches(*entry)) entry = entry->next;
+  return entry;
 }
 
 // A user function gets no context, so each kernel has a datatype of its own to be known by.
@@ -30,7 +29,7 @@ void apply(void* in, void* inout, int* count, void* datatype) {
   const void* const sources[] = {in, inout};
   find([&](const Entry& e) {
     return e.reduction.type == type;
-  }).kernel->fold(inout, sources, 2, static_cast<std::size_t>(*count));
+  })->kernel->fold(inout, sources, 2, static_cast<std::size_t>(*count));
 }
 
 }  // namespace
@@ -45,16 +44,15 @@ Reduction reduction(const Kernel& kernel) {
     return {kernel.element == Element::kFloat32 ? constants.float32 : constants.float64,
             kernel.op == Operator::kSum ? constants.sum : constants.prod};
   }
-  const Entry known = find([&](const Entry& e) { return e.kernel == &kernel; });
-  if (known.kernel) return known.reduction;
+  if (const Entry* known = find([&](const Entry& e) { return e.kernel == &kernel; }))
+    return known->reduction;
 
   Reduction made;
   Type_contiguous(static_cast<int>(kernel.width), constants.byte, &made.type);
   Type_commit(&made.type);
   // Only if swapping changes no bit may MPI swap: otherwise the ranks' results would differ.
   Op_create(apply, kernel.symmetric, &made.op);
-  const std::lock_guard lock(mutex);
-  entries.push_back({&kernel, made});
+  entries = new Entry{&kernel, made, entries};  // calls run one at a time
   return made;
 }
 

@@ -96,6 +96,12 @@ class MpiTransport : public Transport {
 
   void reduce_scatter(const Leaf& leaf) {
     const mpi::Reduction r = mpi::reduction(*leaf.kernel);
+    // When only latency counts, an allreduce takes half the rounds of a reduce and a scatter.
+    if (alignas(64) std::byte all[512]; leaf.row_bytes * size_ <= sizeof all) {
+      const auto count = static_cast<int>(leaf.row_bytes * size_ / leaf.kernel->width);
+      mpi::Allreduce(leaf.in, all, count, r.type, r.op, comm_);
+      return copy_bytes(leaf.out, all + rank_ * leaf.row_bytes, leaf.row_bytes);
+    }
     if (fits(leaf.row_bytes)) {
       const auto count = static_cast<int>(leaf.row_bytes / leaf.kernel->width);
       return mpi::Reduce_scatter_block(leaf.in, leaf.out, count, r.type, r.op, comm_);
