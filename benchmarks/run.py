@@ -71,8 +71,8 @@ def main() -> None:
     lines += ["| Group | Case | mpijax | Others (their time over ours) |", "|---|---|---|---|"]
     results, start = {}, cpu_ticks()
     for group in args.only:
-        rounds = 1 if group == "compiling" else args.rounds
-        results[group] = {case: compare(runners, rounds) for case, runners in cases.GROUPS[group]()}
+        work = cases.GROUPS[group]()
+        results[group] = {case: compare(runners, args.rounds) for case, runners in work}
         lines += rows(group, results[group])
         if WORLD.rank == 0:
             print(*rows(group, results[group]), sep="\n", flush=True)

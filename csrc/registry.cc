@@ -4,11 +4,12 @@
 #include <mutex>
 
 #include "error.h"
+#include "spin_lock.h"
 
 namespace mpijax::registry {
 namespace {
 
-std::mutex mutex;
+SpinLock mutex;
 std::int64_t next_id = 0;
 // Never destroyed: by the time static objects are, MPI is gone.
 auto& communicators = *new std::map<std::int64_t, std::shared_ptr<Communicator>>;

@@ -6,6 +6,7 @@
 #include "buffer.h"
 #include "communicator.h"
 #include "error.h"
+#include "spin_lock.h"
 
 namespace mpijax::journal {
 namespace {
@@ -34,7 +35,7 @@ struct Record {
 
 constexpr std::uint64_t kKept = 8;
 
-std::mutex mutex;
+SpinLock mutex;
 Record ring[kKept];
 auto& stop_reason = *new std::string;  // never destroyed, like the watchdog's thread
 
