@@ -34,8 +34,8 @@ docs: $(VENV)/with-lint
 	$(INSTALL) nanobind
 	$(BIN)/python docs/build_api.py
 	$(BIN)/python -m nanobind.stubgen -q -m mpijax._native -o mpijax/_native.pyi
-	$(BIN)/ruff check --quiet --fix mpijax/_native.pyi
 	$(BIN)/ruff format --quiet mpijax/_native.pyi
+	$(BIN)/ruff check --quiet --fix mpijax/_native.pyi
 
 test-slow: $(VENV)/with-test $(VENV)/with-veros
 	$(BIN)/pytest -q -m slow
