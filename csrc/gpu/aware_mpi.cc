@@ -8,7 +8,7 @@ namespace {
 
 class AwareMpi : public DeviceTransport {
  public:
-  explicit AwareMpi(Group group) : mpi_(make_mpi(group)) {}
+  explicit AwareMpi(Group group) : mpi_(make_mpi(group, Memory::kGpu)) {}
 
   std::string name() const override { return "CUDA-aware mpi"; }
 

@@ -47,7 +47,8 @@ struct WideLayout {
 
 class MpiTransport : public Transport {
  public:
-  explicit MpiTransport(Group group) : comm_(group.comm), rank_(group.rank), size_(group.size) {}
+  MpiTransport(Group group, Memory memory)
+      : comm_(group.comm), rank_(group.rank), size_(group.size), memory_(memory) {}
 
   std::string name() const override { return "mpi"; }
 
@@ -97,7 +98,8 @@ class MpiTransport : public Transport {
   void reduce_scatter(const Leaf& leaf) {
     const mpi::Reduction r = mpi::reduction(*leaf.kernel);
     // When only latency counts, an allreduce takes half the rounds of a reduce and a scatter.
-    if (alignas(64) std::byte all[512]; leaf.row_bytes * size_ <= sizeof all) {
+    alignas(64) std::byte all[512];
+    if (memory_ == Memory::kHost && leaf.row_bytes * size_ <= sizeof all) {
       const auto count = static_cast<int>(leaf.row_bytes * size_ / leaf.kernel->width);
       mpi::Allreduce(leaf.in, all, count, r.type, r.op, comm_);
       return copy_bytes(leaf.out, all + rank_ * leaf.row_bytes, leaf.row_bytes);
@@ -186,11 +188,14 @@ class MpiTransport : public Transport {
 
   mpi::Handle comm_;
   int rank_, size_;
+  Memory memory_;
   std::optional<mpi::OwnedComm> reversed_;
 };
 
 }  // namespace
 
-TransportPtr make_mpi(Group group) { return std::make_unique<MpiTransport>(group); }
+TransportPtr make_mpi(Group group, Memory memory) {
+  return std::make_unique<MpiTransport>(group, memory);
+}
 
 }  // namespace mpijax

@@ -10,6 +10,8 @@
 
 namespace mpijax {
 
+enum class Memory { kHost, kGpu };  // only MPI itself may touch the second
+
 using TransportPtr = std::unique_ptr<Transport>;
 
 struct Group {
@@ -25,7 +27,7 @@ struct Group {
 };
 
 // One MPI call per leaf. It cannot take kernels that have a `partial`.
-TransportPtr make_mpi(Group group);
+TransportPtr make_mpi(Group group, Memory memory = Memory::kHost);
 
 // Collective. Null on all ranks if one of them cannot get the memory. Messages call rank i of the
 // group `labels[i]`.
