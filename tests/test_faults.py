@@ -75,28 +75,30 @@ def test_a_rank_that_exits_leaves_nobody_waiting(tmp_path, shm, call):
 
 
 def test_a_killed_rank_leaves_nobody_waiting_and_nothing_behind(tmp_path):
-    """The launcher is told to let the others live, so that it is mpijax that notices."""
+    """The launcher is paused meanwhile, so that it is mpijax that notices."""
     (segments := tmp_path / "segments").mkdir()
-    keep_running = (
-        ["--runtime-options", "recoverable"] if IS_OPEN_MPI else ["-disable-auto-cleanup"]
-    )
     source = """
-        import signal
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         assert mpijax.world().transport == "shm"
         time.sleep(60 * rank)
         try:
             mpijax.barrier()
         except RuntimeError as error:
-            print(error, flush=True)
+            with open("error", "w") as report:
+                print(error, file=report)
         os._exit(1)
     """
-    job, pids = started(tmp_path, source, shm_dir=segments, options=keep_running)
+    job, pids = started(tmp_path, source, shm_dir=segments, cwd=tmp_path)
     assert list(segments.iterdir()) == []
-    os.kill(pids[1], signal.SIGKILL)
-    killed, outcome = time.time(), finish(job)
-    assert "but rank 1 died" in outcome.stdout, outcome.output
-    assert outcome.ended - killed < 5 and list(segments.iterdir()) == []
+    launcher = int(_state_and_parent(pids[1])[1])
+    os.kill(launcher, signal.SIGSTOP)
+    try:
+        os.kill(pids[1], signal.SIGKILL)
+        seconds = _seconds_until_ended(pids)
+    finally:
+        os.kill(launcher, signal.SIGCONT)
+    assert finish(job).status != 0
+    assert "but rank 1 died" in (tmp_path / "error").read_text()
+    assert seconds < 5 and list(segments.iterdir()) == []
 
 
 @both_transports
@@ -131,20 +133,24 @@ def test_ctrl_c_ends_a_blocked_job(tmp_path, shm):
     job, pids = started(tmp_path, "time.sleep(60 * rank); mpijax.barrier()", shm=shm)
     time.sleep(0.5)
     os.kill(pids[0], signal.SIGINT)
-    pressed = time.time()
-    while any(_is_running(pid) for pid in pids) and time.time() - pressed < 10:
-        time.sleep(0.02)
-    assert time.time() - pressed < 2
+    assert _seconds_until_ended(pids) < 2
     outcome = finish(job)
     assert outcome.status != 0 and "interrupted" in outcome.stderr
 
 
-def _is_running(pid):
+def _state_and_parent(pid):
     try:
         with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] != "Z"
+            return stat.read().rpartition(")")[2].split()[:2]
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return "Z", None
+
+
+def _seconds_until_ended(pids):
+    began = time.time()
+    while any(_state_and_parent(pid)[0] != "Z" for pid in pids) and time.time() - began < 10:
+        time.sleep(0.02)
+    return time.time() - began
 
 
 def test_too_little_shared_memory_on_one_rank_means_mpi_on_all(tmp_path):
