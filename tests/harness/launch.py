@@ -37,9 +37,9 @@ def environment(**settings):
     }
 
 
-def start(ranks, arguments, *, limit, cwd=TESTS, options=(), **settings):
+def start(ranks, arguments, *, limit, cwd=TESTS, **settings):
     """Starts Python with ``arguments``. With ``ranks=None`` there is no launcher."""
-    options = [*options, *(["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else [])]
+    options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
     launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
     return subprocess.Popen(
         ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],
