@@ -52,7 +52,7 @@ test-sanitizers: build/shm_stress
 build/shm_stress: $(NATIVE)
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
-	  csrc/shm/collectives.cc csrc/shm/steps.cc csrc/monitor/mismatch.cc csrc/reduce/kernel.cc
+	  csrc/shm/collectives.cc csrc/shm/steps.cc csrc/journal/mismatch.cc csrc/journal/names.cc csrc/reduce/kernel.cc
 
 test-headers: $(VENV)/with-test
 	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13

@@ -5,11 +5,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/settings.h"
 #include "handlers/targets.h"
-#include "monitor/watchdog.h"
-#include "registry.h"
-#include "requests.h"
-#include "settings.h"
+#include "runtime/registry.h"
+#include "runtime/requests.h"
+#include "runtime/watchdog.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

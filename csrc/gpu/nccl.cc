@@ -1,10 +1,11 @@
 #include <algorithm>
 #include <optional>
 
-#include "error.h"
+#include "base/error.h"
+#include "base/settings.h"
 #include "gpu/nccl_api.h"
 #include "gpu/transports.h"
-#include "settings.h"
+#include "mpi/api.h"
 
 namespace mpijax::gpu {
 namespace {
@@ -75,7 +76,7 @@ class Nccl : public DeviceTransport {
     call(ncclGroupStart);
     try {
       for (const Leaf& leaf : c.leaves) {
-        if (leaf.row_bytes != 0) enqueue(c, leaf, c.device->stream());
+        if (leaf.row_bytes != 0) enqueue(c, leaf, CudaDevice::of(*c.device).stream);
       }
     } catch (const Error&) {
       ncclGroupEnd.address();  // XLA uses NCCL from this thread too

@@ -4,8 +4,9 @@
 #include <cstdio>
 #include <set>
 
-#include "error.h"
-#include "settings.h"
+#include "base/error.h"
+#include "base/settings.h"
+#include "mpi/api.h"
 
 namespace mpijax::gpu {
 namespace {
@@ -46,7 +47,7 @@ Routes::Routes(Group group, Transport& host)
 void Routes::agree(const Device& device) {
   const std::string& wanted = settings.gpu_transport;
   std::vector<Facts> facts(group_.size);
-  facts[group_.rank] = {device.uuid(), settings.node, wanted != "mpi" && has_nccl(),
+  facts[group_.rank] = {CudaDevice::of(device).uuid(), settings.node, wanted != "mpi" && has_nccl(),
                         mpi::is_cuda_aware()};
   mpi::Allgather(mpi::constants.in_place, sizeof(Facts), mpi::constants.byte, facts.data(),
                  sizeof(Facts), mpi::constants.byte, group_.comm);

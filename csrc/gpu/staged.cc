@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "buffer.h"
+#include "base/buffer.h"
+#include "base/settings.h"
 #include "gpu/transports.h"
-#include "settings.h"
 
 namespace mpijax::gpu {
 namespace {
@@ -130,13 +130,13 @@ class Staged : public DeviceTransport {
   void run(const Collective& c) override {
     const Device& device = *c.device;
     const std::size_t room = capacity(size_);
-    std::byte* const memory = device.staging(4 * room);
+    std::byte* const memory = staging_memory(device, 4 * room);
     const bool reads = c.kind != Kind::kBcast || rank_ == c.root;
     const bool writes =
         c.kind == Kind::kBcast ? !reads : c.kind != Kind::kReduce || rank_ == c.root;
 
     Cutter cutter(c, size_);
-    Device::Mark arrived[] = {Device::Mark(device), Device::Mark(device)};
+    Mark arrived[] = {Mark(device), Mark(device)};
     std::optional<Piece> pieces[2];
     const auto fetch = [&](int turn) {
       pieces[turn].reset();

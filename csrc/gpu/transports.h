@@ -1,7 +1,7 @@
 // The transports for arrays on a GPU. Each finds the stream in its collective's `device`.
 #pragma once
 
-#include "gpu/device.h"
+#include "gpu/cuda_device.h"
 #include "transport/transports.h"
 
 namespace mpijax::gpu {

@@ -1,6 +1,6 @@
 #include "handlers/frame.h"
 
-#include "settings.h"
+#include "base/settings.h"
 
 namespace mpijax {
 namespace {

@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "buffer.h"
-#include "communicator.h"
-#include "error.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "runtime/communicator.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace mpijax {
@@ -37,7 +37,7 @@ inline void require(bool condition, const char* expectation) {
 
 class Frame {
  public:
-  Frame(Communicator& comm, const gpu::Device& device, Call call, ffi::RemainingArgs args,
+  Frame(Communicator& comm, const Device& device, Call call, ffi::RemainingArgs args,
         ffi::RemainingRets results, std::span<const std::int64_t> parameters,
         std::span<const std::int64_t> operators)
       : comm(comm),
@@ -51,7 +51,7 @@ class Frame {
   }
 
   Communicator& comm;
-  const gpu::Device& device;
+  const Device& device;
   const Call call;
   const std::span<const std::int64_t> parameters;
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "handlers/operations.h"
-#include "monitor/wait.h"
-#include "requests.h"
+#include "journal/wait.h"
+#include "runtime/requests.h"
 
 namespace mpijax::operations {
 namespace {
@@ -80,9 +80,8 @@ void complete(Pending& pending) {
 Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
                   std::span<const Span> received, Envelope from) {
   frame.device.wait();
-  const auto mode =
-      frame.device.is_gpu() ? Transfer::kPolledReceiveToGpu : Transfer::kPolledReceive;
-  Transfer incoming(mode, frame.comm.group.comm, received, from);
+  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from,
+                    frame.device.memory);
   Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
   complete(incoming);
   complete(outgoing);

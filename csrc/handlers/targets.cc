@@ -5,9 +5,9 @@
 #include <iomanip>
 #include <optional>
 
+#include "base/settings.h"
 #include "handlers/operations.h"
-#include "registry.h"
-#include "settings.h"
+#include "runtime/registry.h"
 
 namespace mpijax {
 namespace {
@@ -45,8 +45,10 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
     const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
-    const gpu::Device device = stream ? gpu::Device(*stream) : gpu::Device();
-    const Frame frame(*comm, device, call, args, results,
+    const Device host;
+    std::optional<gpu::CudaDevice> gpu;
+    if (stream) gpu.emplace(*stream);
+    const Frame frame(*comm, gpu ? *gpu : host, call, args, results,
                       {header.begin() + kParameters, header.end()},
                       {operators.begin(), operators.end()});
     comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });

@@ -2,13 +2,23 @@
 
 #include <dlfcn.h>
 
-#include "error.h"
+#include "base/error.h"
+#include "journal/wait.h"
 
 namespace mpijax::mpi {
 
 namespace {
+
 int (*query_cuda_support)() = nullptr;
+
+void progress() {
+  // A probe that finds a message returns at once, so ask for a tag that no call uses.
+  int found = 0;
+  Status status;
+  Iprobe(constants.any_source, constants.tag_ub, constants.world, &found, &status);
 }
+
+}  // namespace
 
 bool is_cuda_aware() { return query_cuda_support && query_cuda_support() == 1; }
 
@@ -66,6 +76,7 @@ void bind(const std::string& library, const std::map<std::string, std::int64_t>&
   constants.sum = object("SUM");
   constants.prod = object("PROD");
   constants.max = object("MAX");
+  Wait::keep_moving = progress;
 }
 
 void maximise(Handle comm, std::span<std::int64_t> values) {
@@ -77,13 +88,6 @@ bool all_agree(Handle comm, bool vote) {
   std::int64_t against[] = {!vote};
   maximise(comm, against);
   return against[0] == 0;
-}
-
-void progress() {
-  // A probe that finds a message returns at once, so ask for a tag that no call uses.
-  int found = 0;
-  Status status;
-  Iprobe(constants.any_source, constants.tag_ub, constants.world, &found, &status);
 }
 
 OwnedComm::OwnedComm(Handle parent, int color, int key) : member_(color != constants.undefined) {

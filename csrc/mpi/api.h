@@ -1,7 +1,6 @@
 // MPI without mpi.h: functions are looked up, and constants handed over, when Python imports us.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -9,14 +8,9 @@
 #include <string>
 #include <type_traits>
 
-namespace mpijax::mpi {
+#include "base/group.h"
 
-// MPICH's handles are ints and Open MPI's are pointers. An int is written to the low half.
-struct Handle {
-  std::uint64_t bits = 0;
-  bool operator==(const Handle&) const = default;
-};
-static_assert(std::endian::native == std::endian::little);
+namespace mpijax::mpi {
 
 struct Status {
   alignas(8) std::int32_t words[16] = {};
@@ -124,9 +118,6 @@ Handle handle(std::int64_t value);
 // Replaces each value by its maximum over the ranks.
 void maximise(Handle comm, std::span<std::int64_t> values);
 bool all_agree(Handle comm, bool vote);
-
-// Lets outstanding messages move while this rank waits outside MPI.
-void progress();
 
 // A communicator that we made, and free.
 class OwnedComm {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "settings.h"
+#include "base/settings.h"
 
 namespace mpijax::mpi {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "buffer.h"
+#include "base/buffer.h"
 #include "mpi/api.h"
 
 namespace mpijax::mpi {

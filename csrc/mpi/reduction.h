@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/settings.h"
 #include "mpi/api.h"
 #include "reduce/kernel.h"
-#include "settings.h"
 
 namespace mpijax::mpi {
 

@@ -3,8 +3,8 @@
 #include <thread>
 #include <vector>
 
-#include "error.h"
-#include "monitor/journal.h"
+#include "base/error.h"
+#include "journal/journal.h"
 
 namespace mpijax::mpi {
 namespace {
@@ -24,14 +24,15 @@ Landing& landing() {
 
 }  // namespace
 
-Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope)
+Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope,
+                   Memory memory)
     : mode_(mode),
       comm_(comm),
       spans_(spans),
       envelope_(envelope),
       done_(envelope.peer == constants.proc_null) {
   if (done_) return;
-  for (const Span& span : spans) bytes_ += span.bytes;
+  bytes_ = total_bytes(spans);
   in_flight_.start(bytes_);
   if (mode == kSend) {
     const Message& m = message_.emplace(spans);
@@ -39,7 +40,7 @@ Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope
     posted_ = true;
   } else if (mode == kReceive || !constants.overruns_buffers) {
     post_receive(envelope.peer, full_tag(), constants.overruns_buffers);
-  } else if (mode == kPolledReceive && bytes_ <= Landing::kBytes) {
+  } else if (memory == Memory::kHost && bytes_ <= Landing::kBytes) {
     post_receive(landing().message, envelope.peer, full_tag());
   }
 }
@@ -61,14 +62,6 @@ void Transfer::post_receive(const Message& into, int source, int tag) {
   posted_ = true;
 }
 
-void Transfer::copy_from_landing() const {
-  const std::byte* at = landing().memory;
-  for (const Span& span : spans_) {
-    copy_bytes(span.data, at, span.bytes);
-    at += span.bytes;
-  }
-}
-
 std::size_t Transfer::arrived_bytes() const {
   std::int64_t bytes = 0;
   Get_elements_x(&status_, constants.byte, &bytes);
@@ -87,7 +80,7 @@ bool Transfer::test() {
   const int code = Test.unchecked(&request_, &flag, &status_);
   done_ = flag || code != 0;
   if (done_) in_flight_.finish();
-  if (done_ && !message_) copy_from_landing();
+  if (done_ && !message_) unpack(landing().memory, spans_, copy_bytes);
   if (code != 0) {
     int kind = 0;
     Error_class(code, &kind);

@@ -3,8 +3,9 @@
 #include <optional>
 #include <span>
 
-#include "buffer.h"
-#include "monitor/wait.h"
+#include "base/buffer.h"
+#include "base/device.h"
+#include "journal/wait.h"
 #include "mpi/api.h"
 #include "mpi/message.h"
 
@@ -26,13 +27,13 @@ class Transfer {
   enum Mode {
     kSend,
     kReceive,
-    // The caller does nothing but `test` these, so there is one at a time, and it may be posted
-    // late.
+    // A receive that its caller polls until it is done. There is thus only one at a time, and it
+    // may be posted late.
     kPolledReceive,
-    kPolledReceiveToGpu,
   };
 
-  Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope);
+  Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope envelope,
+           Memory memory = Memory::kHost);
 
   Transfer(const Transfer&) = delete;
   // Waits for MPI to let go of the memory. If it never does, the watchdog ends the job.
@@ -50,7 +51,6 @@ class Transfer {
   int full_tag() const { return envelope_.tag + envelope_.phase * user_tags(); }
   void post_receive(int source, int tag, bool guarded);
   void post_receive(const Message& into, int source, int tag);
-  void copy_from_landing() const;
   std::size_t arrived_bytes() const;
 
   Mode mode_;

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "buffer.h"
+#include "base/buffer.h"
+#include "reduce/kernel.h"
 
 namespace mpijax::shm {
 namespace {

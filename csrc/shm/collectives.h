@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "collective.h"
+#include "base/collective.h"
 #include "shm/steps.h"
 
 namespace mpijax::shm {

@@ -8,7 +8,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "settings.h"
+#include "base/settings.h"
+#include "mpi/api.h"
 
 namespace mpijax::shm {
 namespace {

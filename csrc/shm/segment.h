@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "transport/transports.h"
+#include "base/group.h"
 
 namespace mpijax::shm {
 

@@ -1,7 +1,7 @@
 #include "shm/steps.h"
 
-#include "monitor/mismatch.h"
-#include "monitor/wait.h"
+#include "journal/mismatch.h"
+#include "journal/wait.h"
 
 namespace mpijax::shm {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "collective.h"
+#include "base/call.h"
 
 namespace mpijax::shm {
 

@@ -1,7 +1,8 @@
 #include <algorithm>
 
-#include "buffer.h"
-#include "monitor/mismatch.h"
+#include "base/buffer.h"
+#include "journal/mismatch.h"
+#include "mpi/api.h"
 #include "transport/transports.h"
 
 namespace mpijax {

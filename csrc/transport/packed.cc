@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "buffer.h"
+#include "base/buffer.h"
 #include "transport/transports.h"
 
 namespace mpijax {

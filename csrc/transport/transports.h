@@ -1,30 +1,12 @@
 // The host transports, and the wrappers that add one property each to another transport.
 #pragma once
 
-#include <memory>
-#include <numeric>
 #include <vector>
 
-#include "collective.h"
-#include "mpi/api.h"
+#include "base/group.h"
+#include "transport/transport.h"
 
 namespace mpijax {
-
-enum class Memory { kHost, kGpu };  // only MPI itself may touch the second
-
-using TransportPtr = std::unique_ptr<Transport>;
-
-struct Group {
-  mpi::Handle comm;
-  int rank;
-  int size;
-
-  std::vector<int> ranks() const {
-    std::vector<int> all(size);
-    std::iota(all.begin(), all.end(), 0);
-    return all;
-  }
-};
 
 // One MPI call per leaf. It cannot take kernels that have a `partial`.
 TransportPtr make_mpi(Group group, Memory memory = Memory::kHost);
@@ -45,14 +27,5 @@ TransportPtr accumulating(TransportPtr inner, int size);
 
 // Compares the ranks' calls first, at the cost of a round through MPI.
 TransportPtr checked(TransportPtr inner, Group group);
-
-class Wrapper : public Transport {
- public:
-  explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
-  std::string name() const override { return inner_->name(); }
-
- protected:
-  TransportPtr inner_;
-};
 
 }  // namespace mpijax

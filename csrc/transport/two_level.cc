@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "buffer.h"
+#include "base/buffer.h"
+#include "mpi/api.h"
 #include "transport/transports.h"
 
 namespace mpijax {

@@ -6,8 +6,8 @@
 #include <random>
 #include <thread>
 
-#include "error.h"
-#include "monitor/wait.h"
+#include "base/error.h"
+#include "journal/wait.h"
 #include "shm/collectives.h"
 
 using namespace mpijax;

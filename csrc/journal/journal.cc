@@ -1,12 +1,12 @@
-#include "monitor/journal.h"
+#include "journal/journal.h"
 
 #include <algorithm>
 #include <mutex>
 
-#include "buffer.h"
-#include "communicator.h"
-#include "error.h"
-#include "spin_lock.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/spin_lock.h"
+#include "journal/names.h"
 
 namespace mpijax::journal {
 namespace {
@@ -37,7 +37,7 @@ constexpr std::uint64_t kKept = 8;
 
 SpinLock mutex;
 Record ring[kKept];
-auto& stop_reason = *new std::string;  // never destroyed, like the watchdog's thread
+auto& stop_reason = *new std::string;  // never destroyed: the watchdog runs until the end
 
 }  // namespace
 

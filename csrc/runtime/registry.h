@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "communicator.h"
+#include "runtime/communicator.h"
 
 namespace mpijax::registry {
 

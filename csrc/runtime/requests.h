@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "buffer.h"
-#include "communicator.h"
+#include "base/buffer.h"
 #include "mpi/transfer.h"
+#include "runtime/communicator.h"
 
 namespace mpijax {
 

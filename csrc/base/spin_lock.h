@@ -5,8 +5,8 @@
 
 namespace mpijax {
 
-// For what every call touches and the watchdog seldom does. A mutex costs a tiny call a few per
-// cent.
+// Guards data that every call touches and the watchdog seldom reads. A std::mutex would add a few
+// per cent to the time of a tiny call.
 class SpinLock {
  public:
   void lock() {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
+#include <span>
 
 namespace mpijax {
 
@@ -24,5 +25,20 @@ struct Span {
   std::byte* data;
   std::size_t bytes;
 };
+
+inline std::size_t total_bytes(std::span<const Span> spans) {
+  std::size_t total = 0;
+  for (const Span& span : spans) total += span.bytes;
+  return total;
+}
+
+// Fills the spans from bytes that lie end to end, with a function like copy_bytes.
+template <class Copy>
+void unpack(const std::byte* packed, std::span<const Span> spans, const Copy& copy) {
+  for (const Span& span : spans) {
+    copy(span.data, packed, span.bytes);
+    packed += span.bytes;
+  }
+}
 
 }  // namespace mpijax

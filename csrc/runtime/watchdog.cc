@@ -1,4 +1,4 @@
-#include "monitor/watchdog.h"
+#include "runtime/watchdog.h"
 
 #include <signal.h>
 #include <unistd.h>
@@ -8,10 +8,11 @@
 #include <cstdio>
 #include <thread>
 
-#include "monitor/journal.h"
-#include "monitor/mismatch.h"
-#include "registry.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "journal/journal.h"
+#include "journal/names.h"
+#include "mpi/api.h"
+#include "runtime/registry.h"
 
 namespace mpijax::watchdog {
 namespace {

@@ -1,10 +1,9 @@
-#include "monitor/wait.h"
+#include "journal/wait.h"
 
 #include <algorithm>
 #include <thread>
 
-#include "monitor/journal.h"
-#include "mpi/api.h"
+#include "journal/journal.h"
 
 namespace mpijax {
 
@@ -19,7 +18,7 @@ void Wait::rest() {
   const std::chrono::nanoseconds waited = now - since_;
 
   // A peer may be held up by a message from this rank.
-  if (reason_ == kForMemory && waited > 20us) mpi::progress();
+  if (reason_ == kForMemory && waited > 20us && keep_moving) keep_moving();
   // A virtual core may take milliseconds to wake, and the peer would then fall asleep in turn.
   const auto awake = reason_ == kForMessage ? 1000ms : settings.crowded ? 2ms : 100ms;
   if (waited < awake || InFlight::any_is_large()) return std::this_thread::yield();

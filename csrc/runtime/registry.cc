@@ -1,10 +1,10 @@
-#include "registry.h"
+#include "runtime/registry.h"
 
 #include <map>
 #include <mutex>
 
-#include "error.h"
-#include "spin_lock.h"
+#include "base/error.h"
+#include "base/spin_lock.h"
 
 namespace mpijax::registry {
 namespace {

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstddef>
 
-#include "settings.h"
+#include "base/settings.h"
 
 namespace mpijax {
 
@@ -39,6 +39,9 @@ class Wait {
     kForMemory,   // a flag in shared memory
     kForMessage,  // the caller polls MPI, which moves data only while it is polled
   };
+
+  // Lets outstanding messages move while this rank waits outside MPI. Set when MPI is bound.
+  static inline void (*keep_moving)() = nullptr;
 
   explicit Wait(Reason reason) : reason_(reason), spins_(settings.crowded ? 0 : 1000) {}
 

@@ -1,26 +1,15 @@
-// The one interface between the FFI handlers and the transports.
+// What a handler asks of a transport.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <span>
-#include <string>
-#include <string_view>
 
-#include "reduce/kernel.h"
+#include "base/call.h"
+#include "base/device.h"
 
 namespace mpijax {
 
-namespace gpu {
-class Device;
-}
-
-// A call as the user wrote it.
-struct Call {
-  std::string_view what;    // "allreduce(float32[3], op=sum)"
-  std::string_view site;    // "train.py:12"
-  std::uint64_t signature;  // a hash of `what`, which must be the same on all ranks
-};
+struct Kernel;
 
 enum class Kind {
   kBarrier,
@@ -76,7 +65,7 @@ struct Collective {
   int dest = kNobody;  // shift
   int source = kNobody;
 
-  const gpu::Device* device = nullptr;  // for the transports in gpu/
+  const Device* device = nullptr;  // for the transports in gpu/
 
   std::size_t row_bytes() const {
     std::size_t total = 0;
@@ -89,13 +78,6 @@ struct Collective {
     copy.leaves = other;
     return copy;
   }
-};
-
-class Transport {
- public:
-  virtual ~Transport() = default;
-  virtual void run(const Collective& collective) = 0;
-  virtual std::string name() const = 0;
 };
 
 }  // namespace mpijax

@@ -1,11 +1,12 @@
-#include "monitor/mismatch.h"
+#include "journal/mismatch.h"
 
 #include <algorithm>
 #include <cstring>
 #include <iomanip>
 #include <vector>
 
-#include "error.h"
+#include "base/error.h"
+#include "journal/names.h"
 
 namespace mpijax {
 namespace {
@@ -63,16 +64,6 @@ void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const 
   throw Error(
       "mismatch: the ranks made different calls.", table.str(),
       "\nAll ranks must make, and differentiate, the same collective calls in the same order.");
-}
-
-std::string name_ranks(std::span<const int> ranks) {
-  std::string names = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    names += text(first ? ", " : "", ranks[first]);
-    if (last > first) names += text('-', ranks[last]);
-  }
-  return names;
 }
 
 }  // namespace mpijax

@@ -4,12 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "buffer.h"
-#include "collective.h"
-#include "error.h"
+#include "base/buffer.h"
+#include "base/collective.h"
+#include "base/error.h"
 #include "gpu/routes.h"
-#include "monitor/journal.h"
-#include "monitor/presence.h"
+#include "journal/journal.h"
+#include "journal/names.h"
+#include "runtime/presence.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -78,7 +79,5 @@ class Communicator {
   std::unique_ptr<gpu::Routes> gpu_routes_;
   std::string failure_;
 };
-
-std::string name_communicator(std::int64_t id);
 
 }  // namespace mpijax

@@ -1,9 +1,9 @@
-#include "communicator.h"
+#include "runtime/communicator.h"
 
 #include <algorithm>
 
-#include "error.h"
-#include "settings.h"
+#include "base/error.h"
+#include "base/settings.h"
 
 namespace mpijax {
 namespace {
@@ -65,10 +65,6 @@ void Communicator::refuse() const {
                 " cannot be used, since an earlier call on it failed and may "
                 "have left the ranks out of step. That failure was: ",
                 failure_);
-}
-
-std::string name_communicator(std::int64_t id) {
-  return id == 0 ? "the world communicator" : text("communicator ", id);
 }
 
 }  // namespace mpijax

@@ -1,10 +1,11 @@
-#include "monitor/presence.h"
+#include "runtime/presence.h"
 
 #include <fcntl.h>
 
 #include <algorithm>
 #include <string_view>
 
+#include "mpi/api.h"
 #include "shm/segment.h"
 
 namespace mpijax::presence {
@@ -35,7 +36,7 @@ struct Board {
   Page& page(int local_rank) const { return reinterpret_cast<Page*>(segment->data())[local_rank]; }
 };
 
-Board* board = nullptr;  // never destroyed, like the watchdog's thread
+Board* board = nullptr;  // never destroyed: the watchdog runs until the end
 
 std::optional<int> local_rank_of(int world_rank) {
   if (!board) return {};

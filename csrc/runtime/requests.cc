@@ -1,12 +1,12 @@
-#include "requests.h"
+#include "runtime/requests.h"
 
 #include <algorithm>
 #include <chrono>
 #include <map>
 #include <numeric>
 
-#include "error.h"
-#include "monitor/wait.h"
+#include "base/error.h"
+#include "journal/wait.h"
 #include "mpi/reduction.h"
 
 namespace mpijax::requests {
@@ -31,11 +31,7 @@ class Messaging : public Request {
     if (!receives_) return {};
     const mpi::Envelope from = transfer_.checked();
     if (from.peer == mpi::constants.proc_null) std::fill_n(whole_.data, whole_.bytes, std::byte{});
-    const std::byte* at = whole_.data;
-    for (const Span& result : results) {
-      copy(result.data, at, result.bytes);
-      at += result.bytes;
-    }
+    unpack(whole_.data, results, copy);
     return from;
   }
 
@@ -152,8 +148,7 @@ std::string describe(const Request& request) { return text(request.what, " at ",
 std::unique_ptr<Request> send(const Communicator& comm, const Call& call,
                               std::span<const Span> leaves, mpi::Envelope to, const Copy& copy) {
   if (to.peer == mpi::constants.proc_null) leaves = {};
-  std::size_t bytes = 0;
-  for (const Span& leaf : leaves) bytes += leaf.bytes;
+  const std::size_t bytes = total_bytes(leaves);
   Buffer buffer = allocate(bytes);
   std::byte* at = buffer.get();
   for (const Span& leaf : leaves) {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "transport/transports.h"
+#include "base/group.h"
 
 namespace mpijax::presence {
 

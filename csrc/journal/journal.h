@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "collective.h"
+#include "base/call.h"
 
 namespace mpijax::journal {
 
@@ -15,10 +15,11 @@ inline constexpr int kAllRanks = -1, kAnyRank = -2;
 // Written by the call in progress, without a lock.
 struct State {
   std::atomic<bool> busy{false};
-  std::atomic<std::uint64_t> serial{0};   // counts the calls
-  std::atomic<std::uint64_t> waits{0};    // counts the long waits within them
-  std::atomic<int> peer{kAllRanks};       // whom the call needs
-  std::atomic<std::uint64_t> turn{0};     // for kAllRanks: which collective, as in presence.h
+  std::atomic<std::uint64_t> serial{0};  // counts the calls
+  std::atomic<std::uint64_t> waits{0};   // counts the long waits within them
+  std::atomic<int> peer{kAllRanks};      // whom the call needs
+  std::atomic<std::uint64_t> turn{
+      0};  // for kAllRanks: which collective, counted by presence::Turns
   std::atomic<std::uint64_t> stopped{0};  // the serial of the call that the watchdog has given up
 };
 inline State state;

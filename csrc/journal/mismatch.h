@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "collective.h"
+#include "base/call.h"
 
 namespace mpijax {
 
@@ -15,8 +15,5 @@ void write_account(const Call& call, std::span<std::byte> account);
 
 [[noreturn]] void throw_mismatch(std::span<const std::byte* const> accounts,
                                  std::span<const int> ranks);
-
-// "rank 3", or "ranks 0-2, 5".
-std::string name_ranks(std::span<const int> ranks);
 
 }  // namespace mpijax

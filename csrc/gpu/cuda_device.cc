@@ -1,7 +1,7 @@
-#include "gpu/device.h"
+#include "gpu/cuda_device.h"
 
-#include "buffer.h"
-#include "error.h"
+#include "base/buffer.h"
+#include "base/error.h"
 
 namespace mpijax::gpu {
 namespace {
@@ -37,7 +37,7 @@ int device_count() {
                                                                                          : 0;
 }
 
-Device::Device(CUstream_st* stream) : is_gpu_(true), stream_(stream) {
+CudaDevice::CudaDevice(CUstream_st* stream) : Device(Memory::kGpu), stream(stream) {
   if (!has_driver())
     throw Refusal("libcuda.so.1 is missing or older than CUDA 11.4; update the NVIDIA driver");
   CUctx_st* context = nullptr;
@@ -45,12 +45,12 @@ Device::Device(CUstream_st* stream) : is_gpu_(true), stream_(stream) {
   call(cuCtxPushCurrent_v2, context);
 }
 
-Device::~Device() {
+CudaDevice::~CudaDevice() {
   CUctx_st* context = nullptr;
-  if (is_gpu_) cuCtxPopCurrent_v2.address(&context);
+  cuCtxPopCurrent_v2.address(&context);
 }
 
-Uuid Device::uuid() const {
+Uuid CudaDevice::uuid() const {
   int device = 0;
   Uuid uuid;
   call(cuCtxGetDevice, &device);
@@ -58,61 +58,57 @@ Uuid Device::uuid() const {
   return uuid;
 }
 
-void Device::to_host(void* host, const void* array, std::size_t bytes) const {
-  if (!is_gpu_ || bytes == 0) return copy_bytes(host, array, bytes);
-  call(cuMemcpyDtoHAsync_v2, host, address(array), bytes, stream_);
+void CudaDevice::to_host(void* host, const void* array, std::size_t bytes) const {
+  if (bytes != 0) call(cuMemcpyDtoHAsync_v2, host, address(array), bytes, stream);
 }
 
-void Device::from_host(void* array, const void* host, std::size_t bytes) const {
-  if (!is_gpu_ || bytes == 0) return copy_bytes(array, host, bytes);
-  call(cuMemcpyHtoDAsync_v2, address(array), host, bytes, stream_);
+void CudaDevice::from_host(void* array, const void* host, std::size_t bytes) const {
+  if (bytes != 0) call(cuMemcpyHtoDAsync_v2, address(array), host, bytes, stream);
 }
 
-void Device::copy(void* to, const void* from, std::size_t bytes) const {
-  if (!is_gpu_ || bytes == 0) return copy_bytes(to, from, bytes);
-  call(cuMemcpyDtoDAsync_v2, address(to), address(from), bytes, stream_);
+void CudaDevice::copy(void* to, const void* from, std::size_t bytes) const {
+  if (bytes != 0) call(cuMemcpyDtoDAsync_v2, address(to), address(from), bytes, stream);
 }
 
-void Device::zero(void* array, std::size_t bytes) const {
-  if (bytes == 0) return;
-  if (is_gpu_) return call(cuMemsetD8Async, address(array), 0, bytes, stream_);
-  std::memset(array, 0, bytes);
+void CudaDevice::zero(void* array, std::size_t bytes) const {
+  if (bytes != 0) call(cuMemsetD8Async, address(array), 0, bytes, stream);
 }
 
-void Device::wait() const {
-  if (is_gpu_) call(cuStreamSynchronize, stream_);
-}
+void CudaDevice::wait() const { call(cuStreamSynchronize, stream); }
 
-std::byte* Device::staging(std::size_t bytes) const {
+std::byte* staging_memory(const Device& device, std::size_t bytes) {
   static struct {
     void* data = nullptr;
     std::size_t bytes = 0;
   } kept[2];
-  auto& [data, size] = kept[is_gpu_];
+  const bool pinned = device.is_gpu();
+  auto& [data, size] = kept[pinned];
   if (size < bytes) {
     size = 0;
-    if (!is_gpu_) delete[] static_cast<std::byte*>(data);
-    if (is_gpu_ && data) call(cuMemFreeHost, data);
-    data = is_gpu_ ? nullptr : new std::byte[bytes];
-    if (is_gpu_) call(cuMemHostAlloc, &data, bytes, kPortable);
+    if (!pinned) delete[] static_cast<std::byte*>(data);
+    if (pinned && data) call(cuMemFreeHost, data);
+    data = pinned ? nullptr : new std::byte[bytes];
+    if (pinned) call(cuMemHostAlloc, &data, bytes, kPortable);
     size = bytes;
   }
   return static_cast<std::byte*>(data);
 }
 
-Device::Mark::Mark(const Device& device) : stream_(device.stream_) {
-  if (device.is_gpu_) call(cuEventCreate, &event_, kWithoutTiming);
+Mark::Mark(const Device& device) {
+  if (!device.is_gpu()) return;
+  stream_ = CudaDevice::of(device).stream;
+  call(cuEventCreate, &event_, kWithoutTiming);
 }
 
-Device::Mark::~Mark() {
+Mark::~Mark() {
   if (event_) cuEventDestroy_v2.address(event_);
 }
 
-void Device::Mark::set() {
+void Mark::set() {
   if (event_) call(cuEventRecord, event_, stream_);
 }
 
-void Device::Mark::wait() const {
+void Mark::wait() const {
   if (event_) call(cuEventSynchronize, event_);
 }
 

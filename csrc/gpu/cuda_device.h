@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/device.h"
+#include "gpu/driver.h"
+
+namespace mpijax::gpu {
+
+// Arrays behind a CUDA stream, whose context is current while this lives.
+class CudaDevice : public Device {
+ public:
+  explicit CudaDevice(CUstream_st* stream);
+  ~CudaDevice() override;
+
+  // For a device that is a GPU.
+  static const CudaDevice& of(const Device& device) {
+    return static_cast<const CudaDevice&>(device);
+  }
+
+  CUstream_st* const stream;
+  Uuid uuid() const;
+
+  void to_host(void* host, const void* array, std::size_t bytes) const override;
+  void from_host(void* array, const void* host, std::size_t bytes) const override;
+  void copy(void* to, const void* from, std::size_t bytes) const override;
+  void zero(void* array, std::size_t bytes) const override;
+  void wait() const override;
+};
+
+// Memory for copies, pinned for a GPU. It is kept, and is valid until the next request.
+std::byte* staging_memory(const Device& device, std::size_t bytes);
+
+// A point in a stream that the host can wait for, without waiting for what follows it.
+class Mark {
+ public:
+  explicit Mark(const Device& device);
+  Mark(const Mark&) = delete;
+  ~Mark();
+  void set();
+  void wait() const;
+
+ private:
+  CUstream_st* stream_ = nullptr;
+  CUevent_st* event_ = nullptr;  // null on the host
+};
+
+}  // namespace mpijax::gpu

@@ -1,0 +1,21 @@
+#include "journal/names.h"
+
+#include "base/error.h"
+
+namespace mpijax {
+
+std::string name_ranks(std::span<const int> ranks) {
+  std::string names = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    names += text(first ? ", " : "", ranks[first]);
+    if (last > first) names += text('-', ranks[last]);
+  }
+  return names;
+}
+
+std::string name_communicator(std::int64_t id) {
+  return id == 0 ? "the world communicator" : text("communicator ", id);
+}
+
+}  // namespace mpijax

@@ -1,0 +1,15 @@
+// How messages refer to ranks and communicators.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace mpijax {
+
+// "rank 3", or "ranks 0-2, 5".
+std::string name_ranks(std::span<const int> ranks);
+
+std::string name_communicator(std::int64_t id);
+
+}  // namespace mpijax
