@@ -17,7 +17,7 @@ TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
       route = make_two_level(group, nodes);
     }
   }
-  route = accumulating(route ? std::move(route) : packed(make_mpi(group)), group.size);
+  route = accumulating(route ? std::move(route) : make_packed_mpi(group), group.size);
   return settings.check ? checked(std::move(route), group) : std::move(route);
 }
 
@@ -49,6 +49,14 @@ Transport& Communicator::run(const Collective& c) {
     turns.take_back();  // this rank's part is not done
     throw;
   }
+}
+
+// Always through MPI, since choosing another route would wait for the other ranks, and always
+// compared, since a comparison that runs alongside adds no wait.
+WorkPtr Communicator::start(const Collective& c) {
+  if (!request_route_)
+    request_route_ = checked(accumulating(make_packed_mpi(group), group.size), group);
+  return request_route_->start(c);
 }
 
 void Communicator::check_gpu_routes() {

@@ -51,6 +51,7 @@ class Communicator {
 
   // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.
   Transport& run(const Collective& collective);
+  WorkPtr start(const Collective& collective);
 
   // Does the work of one call. A failure other than a Refusal makes all later calls fail.
   template <class Work>
@@ -75,7 +76,7 @@ class Communicator {
  private:
   [[noreturn]] void refuse() const;
 
-  TransportPtr route_;
+  TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;
   std::string failure_;
 };

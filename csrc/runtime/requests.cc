@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "journal/wait.h"
-#include "mpi/reduction.h"
 
 namespace mpijax::requests {
 namespace {
@@ -45,95 +44,36 @@ class Messaging : public Request {
 class Reducing : public Request {
  public:
   Reducing(Communicator& comm, const Call& call, std::span<const Leaf> leaves, const Copy& copy)
-      : Request(comm, call), size_(comm.group.size), turn_(comm.turns.enter()) {
-    for (const Leaf& leaf : leaves) {
-      const Kernel& partial = leaf.kernel->partial ? *leaf.kernel->partial : *leaf.kernel;
-      Joined& joined = joined_[{partial.op, partial.element}];
-      joined.kernel = &partial;
-      parts_.push_back({leaf.kernel, &joined, joined.bytes});
-      joined.bytes += leaf.row_bytes / leaf.kernel->width * partial.width;
+      : Request(comm, call),
+        call_{what, site, call.signature},
+        leaves_(leaves.begin(), leaves.end()),
+        collective_{.kind = Kind::kAllreduce, .call = &call_, .leaves = leaves_} {
+    for (Leaf& leaf : leaves_) {
+      leaf.out = buffers_.emplace_back(allocate(leaf.row_bytes)).get();
+      copy(leaf.out, leaf.in, leaf.row_bytes);
+      leaf.in = leaf.out;
       result_bytes.push_back(leaf.row_bytes);
     }
-    for (auto& [key, joined] : joined_) joined.buffer = allocate(joined.bytes);
-    for (std::size_t i = 0; i < leaves.size(); ++i) load(parts_[i], leaves[i], copy);
-    in_flight_.start(std::reduce(result_bytes.begin(), result_bytes.end()));
-
-    const auto signature = static_cast<std::int64_t>(call.signature);
-    signatures_[0] = signature;
-    signatures_[1] = ~signature;
-    start(comm, signatures_, 2, {mpi::constants.int64, mpi::constants.max});
-    for (const auto& [key, joined] : joined_) {
-      mpi::for_each_chunk(
-          *joined.kernel, joined.bytes, [&, &joined = joined](std::size_t offset, int count) {
-            start(comm, joined.buffer.get() + offset, count, mpi::reduction(*joined.kernel));
-          });
-    }
+    work_ = comm.start(collective_);
+    turn_ = comm.turns.enter();
   }
 
   void announce() const override { journal::await(journal::kAllRanks, turn_); }
-
-  // The signatures come first: after a mismatch the rest may never finish.
-  bool test() override {
-    for (; finished_ < pending_.size(); ++finished_) {
-      int flag = 0;
-      mpi::Status status;
-      mpi::Test(&pending_[finished_], &flag, &status);
-      if (!flag) return false;
-      if (signatures_[0] != ~signatures_[1]) {
-        throw Error("mismatch: the ranks started different calls. This one started ", what, " at ",
-                    site);
-      }
-    }
-    in_flight_.finish();
-    return true;
-  }
+  bool test() override { return work_->test(); }
 
   mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      const Kernel& kernel = *parts_[i].kernel;
-      const std::size_t bytes = results[i].bytes;
-      const Buffer narrow = kernel.widen ? allocate(bytes) : nullptr;
-      std::byte* const result = narrow ? narrow.get() : parts_[i].data();
-      if (kernel.finish) kernel.finish(result, parts_[i].data(), size_, bytes / kernel.width);
-      copy(results[i].data, result, bytes);
-    }
+    for (std::size_t i = 0; i < results.size(); ++i)
+      copy(results[i].data, leaves_[i].out, results[i].bytes);
     return {};
   }
 
  private:
-  // The leaves that one kernel reduces, end to end.
-  struct Joined {
-    const Kernel* kernel = nullptr;
-    std::size_t bytes = 0;
-    Buffer buffer;
-  };
-  struct Part {
-    const Kernel* kernel;
-    const Joined* joined;
-    std::size_t offset;
-    std::byte* data() const { return joined->buffer.get() + offset; }
-  };
-
-  static void load(const Part& part, const Leaf& leaf, const Copy& copy) {
-    if (!part.kernel->widen) return copy(part.data(), leaf.in, leaf.row_bytes);
-    const Buffer narrow = allocate(leaf.row_bytes);
-    copy(narrow.get(), leaf.in, leaf.row_bytes);
-    part.kernel->widen(part.data(), narrow.get(), leaf.row_bytes / part.kernel->width);
-  }
-
-  void start(const Communicator& comm, void* data, int count, mpi::Reduction reduction) {
-    mpi::Iallreduce(mpi::constants.in_place, data, count, reduction.type, reduction.op,
-                    comm.group.comm, &pending_.emplace_back());
-  }
-
-  int size_;
+  Call call_;
+  std::vector<Leaf> leaves_;
+  std::vector<Buffer> buffers_;
+  Collective collective_;
+  WorkPtr work_;
   std::uint64_t turn_;
-  std::map<std::pair<Operator, Element>, Joined> joined_;
-  std::vector<Part> parts_;
-  std::int64_t signatures_[2];  // the largest, and the complement of the smallest
-  std::vector<mpi::Handle> pending_;
-  std::size_t finished_ = 0;
-  InFlight in_flight_;
 };
 
 // Never destroyed: MPI may use a request's memory until it shuts down.

@@ -2,49 +2,52 @@
 
 #include "base/buffer.h"
 #include "transport/transports.h"
+#include "transport/wrapper.h"
 
 namespace mpijax {
 namespace {
 
 bool in_parts(const Leaf& leaf) { return leaf.kernel && leaf.kernel->partial; }
 
-class Accumulating : public Wrapper {
+class Partials {
  public:
-  Accumulating(TransportPtr inner, int size) : Wrapper(std::move(inner)), size_(size) {}
+  static bool is_needed(const Collective& c) { return std::ranges::any_of(c.leaves, in_parts); }
 
-  void run(const Collective& c) override {
-    if (std::none_of(c.leaves.begin(), c.leaves.end(), in_parts)) return inner_->run(c);
-
-    std::vector<Leaf> partials(c.leaves.begin(), c.leaves.end());
-    std::vector<Buffer> buffers;
-    for (Leaf& leaf : partials) {
+  explicit Partials(const Collective& c)
+      : leaves(c.leaves.begin(), c.leaves.end()), originals_(c.leaves) {
+    for (Leaf& leaf : leaves) {
       if (!in_parts(leaf)) continue;
       const Kernel& kernel = *leaf.kernel;
       leaf.kernel = kernel.partial;
       if (!kernel.widen) continue;
       const std::size_t count = leaf.row_bytes / kernel.width;
       leaf.row_bytes = count * kernel.partial->width;
-      std::byte* const wide = buffers.emplace_back(allocate(c.in_rows * leaf.row_bytes)).get();
+      std::byte* const wide = buffers_.emplace_back(allocate(c.in_rows * leaf.row_bytes)).get();
       kernel.widen(wide, leaf.in, c.in_rows * count);
       leaf.in = wide;
-      leaf.out = in_place(c.kind) ? wide : buffers.emplace_back(allocate(leaf.row_bytes)).get();
-    }
-    inner_->run(c.with(partials));
-    for (std::size_t i = 0; i < partials.size(); ++i) {
-      const Leaf& leaf = c.leaves[i];
-      if (!in_parts(leaf)) continue;
-      leaf.kernel->finish(leaf.out, partials[i].out, size_, leaf.row_bytes / leaf.kernel->width);
+      leaf.out = in_place(c.kind) ? wide : buffers_.emplace_back(allocate(leaf.row_bytes)).get();
     }
   }
 
+  void finish(int size) const {
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      const Leaf& leaf = originals_[i];
+      if (!in_parts(leaf)) continue;
+      leaf.kernel->finish(leaf.out, leaves[i].out, size, leaf.row_bytes / leaf.kernel->width);
+    }
+  }
+
+  std::vector<Leaf> leaves;
+
  private:
-  int size_;
+  std::span<const Leaf> originals_;
+  std::vector<Buffer> buffers_;
 };
 
 }  // namespace
 
 TransportPtr accumulating(TransportPtr inner, int size) {
-  return std::make_unique<Accumulating>(std::move(inner), size);
+  return std::make_unique<Converting<Partials>>(std::move(inner), size);
 }
 
 }  // namespace mpijax

@@ -2,22 +2,61 @@
 
 #include "base/buffer.h"
 #include "journal/mismatch.h"
-#include "mpi/api.h"
+#include "mpi/pending.h"
 #include "transport/transports.h"
+#include "transport/wrapper.h"
 
 namespace mpijax {
 namespace {
+
+// After a maximum over the ranks: the largest signature, and the complement of the smallest.
+struct Signatures {
+  explicit Signatures(const Call& call)
+      : extremes{static_cast<std::int64_t>(call.signature),
+                 ~static_cast<std::int64_t>(call.signature)} {}
+  bool differ() const { return extremes[0] != ~extremes[1]; }
+
+  std::int64_t extremes[2];
+};
+
+class CheckedWork : public Work {
+ public:
+  CheckedWork(Transport& inner, const Collective& c, mpi::Handle comm)
+      : call_(*c.call), signatures_(call_) {
+    comparison_.allreduce(signatures_.extremes, 2, mpi::constants.int64, mpi::constants.max, comm);
+    work_ = inner.start(c);
+  }
+
+  // The comparison comes first, since after a mismatch the work may never finish.
+  bool test() override {
+    if (!comparison_.test()) return false;
+    if (signatures_.differ()) {
+      throw Error("mismatch: the ranks started different calls. This one started ", call_.what,
+                  " at ", call_.site);
+    }
+    return work_->test();
+  }
+
+ private:
+  const Call& call_;
+  Signatures signatures_;
+  mpi::Pending comparison_;
+  WorkPtr work_;
+};
 
 class Checked : public Wrapper {
  public:
   Checked(TransportPtr inner, Group group) : Wrapper(std::move(inner)), group_(group) {}
 
   void run(const Collective& c) override {
-    const auto signature = static_cast<std::int64_t>(c.call->signature);
-    std::int64_t extremes[] = {signature, ~signature};
-    mpi::maximise(group_.comm, extremes);
-    if (extremes[0] != ~extremes[1]) report(*c.call);
+    Signatures signatures(*c.call);
+    mpi::maximise(group_.comm, signatures.extremes);
+    if (signatures.differ()) report(*c.call);
     inner_->run(c);
+  }
+
+  WorkPtr start(const Collective& c) override {
+    return std::make_unique<CheckedWork>(*inner_, c, group_.comm);
   }
 
  private:

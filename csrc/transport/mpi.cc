@@ -1,7 +1,9 @@
 #include <deque>
 #include <optional>
 
+#include "journal/wait.h"
 #include "mpi/message.h"
+#include "mpi/pending.h"
 #include "mpi/reduction.h"
 #include "transport/transports.h"
 
@@ -45,6 +47,29 @@ struct WideLayout {
   std::vector<std::uint32_t> narrow_types;
 };
 
+class StartedAllreduce : public Work {
+ public:
+  StartedAllreduce(const Collective& c, mpi::Handle comm) {
+    in_flight_.start(c.row_bytes());
+    for (const Leaf& leaf : c.leaves) {
+      const mpi::Reduction r = mpi::reduction(*leaf.kernel);
+      mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
+        pending_.allreduce(leaf.out + offset, count, r.type, r.op, comm);
+      });
+    }
+  }
+
+  bool test() override {
+    if (!pending_.test()) return false;
+    in_flight_.finish();
+    return true;
+  }
+
+ private:
+  InFlight in_flight_;
+  mpi::Pending pending_;
+};
+
 class MpiTransport : public Transport {
  public:
   MpiTransport(Group group, Memory memory)
@@ -72,6 +97,11 @@ class MpiTransport : public Transport {
         move_even(c, leaf);
       }
     }
+  }
+
+  WorkPtr start(const Collective& c) override {
+    if (c.kind != Kind::kAllreduce) return Transport::start(c);
+    return std::make_unique<StartedAllreduce>(c, comm_);
   }
 
  private:

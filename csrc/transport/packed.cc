@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "transport/transports.h"
+#include "transport/wrapper.h"
 
 namespace mpijax {
 namespace {
@@ -9,59 +10,69 @@ namespace {
 // Above this size, copying a block twice costs more than a message of its own.
 constexpr std::size_t kSmallBlock = 32 << 10;
 
-class Packed : public Wrapper {
+// The small leaves of each kernel become one. Its row i is row i of each of them, end to end.
+class Packs {
  public:
-  using Wrapper::Wrapper;
+  static bool is_needed(const Collective& c) { return c.leaves.size() > 1; }
 
-  void run(const Collective& c) override {
-    if (c.leaves.size() < 2) return inner_->run(c);
-    std::vector<Leaf> large;
-    std::vector<std::vector<Leaf>> by_kernel;
+  explicit Packs(const Collective& c) : out_rows_(c.out_rows) {
     for (const Leaf& leaf : c.leaves) {
       if (c.longest * leaf.row_bytes > kSmallBlock) {
-        large.push_back(leaf);
+        leaves.push_back(leaf);
         continue;
       }
-      auto group = std::find_if(by_kernel.begin(), by_kernel.end(),
-                                [&](const auto& g) { return g[0].kernel == leaf.kernel; });
-      if (group == by_kernel.end()) group = by_kernel.emplace(group);
-      group->push_back(leaf);
+      auto pack = std::ranges::find(packs_, leaf.kernel, &Pack::kernel);
+      if (pack == packs_.end()) pack = packs_.insert(pack, {leaf.kernel});
+      pack->members.push_back(leaf);
     }
-    for (const auto& group : by_kernel) run_joined(c.with(group));
-    if (!large.empty()) inner_->run(c.with(large));
+    for (Pack& pack : packs_) leaves.push_back(fill(pack, c.with(pack.members)));
   }
 
- private:
-  // Row i of the joined leaf is row i of every leaf, end to end.
-  void run_joined(const Collective& c) {
-    const std::size_t row_bytes = c.row_bytes();
-    const std::size_t in_bytes = c.in_rows * row_bytes;
-    const std::size_t out_start = in_place(c.kind) ? 0 : round_up(in_bytes + 1, 64);
-    scratch_.resize(std::max(scratch_.size(), out_start + c.out_rows * row_bytes));
-    const Leaf joined{scratch_.data(), scratch_.data() + out_start, row_bytes, c.leaves[0].kernel};
+  void finish(int) const {
+    for (const Pack& pack : packs_) {
+      const std::byte* at = pack.out;
+      for (std::size_t row = 0; row < out_rows_; ++row) {
+        for (const Leaf& leaf : pack.members) {
+          copy_bytes(leaf.out + row * leaf.row_bytes, at, leaf.row_bytes);
+          at += leaf.row_bytes;
+        }
+      }
+    }
+  }
 
-    std::byte* at = scratch_.data();
+  std::vector<Leaf> leaves;
+
+ private:
+  struct Pack {
+    const Kernel* kernel;
+    std::vector<Leaf> members = {};
+    Buffer memory = {};
+    std::byte* out = nullptr;
+  };
+
+  static Leaf fill(Pack& pack, const Collective& c) {
+    const std::size_t row_bytes = c.row_bytes();
+    const std::size_t out_start = in_place(c.kind) ? 0 : round_up(c.in_rows * row_bytes + 1, 64);
+    pack.memory = allocate(out_start + c.out_rows * row_bytes);
+    pack.out = pack.memory.get() + out_start;
+    std::byte* at = pack.memory.get();
     for (std::size_t row = 0; row < c.in_rows; ++row) {
       for (const Leaf& leaf : c.leaves) {
         copy_bytes(at, leaf.in + row * leaf.row_bytes, leaf.row_bytes);
         at += leaf.row_bytes;
       }
     }
-    inner_->run(c.with({&joined, 1}));
-    at = joined.out;
-    for (std::size_t row = 0; row < c.out_rows; ++row) {
-      for (const Leaf& leaf : c.leaves) {
-        copy_bytes(leaf.out + row * leaf.row_bytes, at, leaf.row_bytes);
-        at += leaf.row_bytes;
-      }
-    }
+    return {pack.memory.get(), pack.out, row_bytes, pack.kernel};
   }
 
-  std::vector<std::byte> scratch_;
+  std::size_t out_rows_;
+  std::vector<Pack> packs_;
 };
 
 }  // namespace
 
-TransportPtr packed(TransportPtr inner) { return std::make_unique<Packed>(std::move(inner)); }
+TransportPtr make_packed_mpi(Group group) {
+  return std::make_unique<Converting<Packs>>(make_mpi(group), group.size);
+}
 
 }  // namespace mpijax

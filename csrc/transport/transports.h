@@ -8,8 +8,11 @@
 
 namespace mpijax {
 
-// One MPI call per leaf. It cannot take kernels that have a `partial`.
+// One MPI call per leaf. It cannot take kernels that have a `partial`. It can `start` an allreduce.
 TransportPtr make_mpi(Group group, Memory memory = Memory::kHost);
+
+// The same, with small leaves joined so that a pytree costs few messages.
+TransportPtr make_packed_mpi(Group group);
 
 // Collective. Null on all ranks if one of them cannot get the memory. Messages call rank i of the
 // group `labels[i]`.
@@ -18,9 +21,6 @@ TransportPtr make_shm(Group group, std::vector<int> labels);
 // Collective. Null on all ranks if no node has two of them, or one cannot get the memory. Like MPI,
 // it cannot take kernels that have a `partial`.
 TransportPtr make_two_level(Group group, const std::vector<int>& nodes);
-
-// Joins small leaves, so that a pytree costs few messages.
-TransportPtr packed(TransportPtr inner);
 
 // Replaces kernels by their `partial`, for transports that reduce in several folds.
 TransportPtr accumulating(TransportPtr inner, int size);

@@ -55,15 +55,15 @@ class TwoLevel : public Transport {
       : rank_(group.rank),
         at_(std::move(placement)),
         leaders_comm_(group.comm, at_.leads ? 0 : mpi::constants.undefined, rank_),
-        flat_(packed(make_mpi(group))) {
+        flat_(make_packed_mpi(group)) {
     const mpi::OwnedComm node_comm(group.comm, at_.own_node, rank_);
     const Group node{node_comm.get(), at_.local_rank_of[rank_],
                      static_cast<int>(at_.neighbours().size())};
     if (node.size > 1) node_ = make_shm(node, at_.neighbours());
     usable = mpi::all_agree(group.comm, node_ || node.size == 1);
     if (at_.leads) {
-      leaders_ = packed(
-          make_mpi({leaders_comm_.get(), at_.own_node, static_cast<int>(at_.members.size())}));
+      leaders_ = make_packed_mpi(
+          {leaders_comm_.get(), at_.own_node, static_cast<int>(at_.members.size())});
     }
   }
 
@@ -163,8 +163,8 @@ class TwoLevel : public Transport {
                    .longest = longest,
                    .ragged = true});
 
-    for (std::size_t i = 0; i < all.leaves.size();
-         ++i) {  // from the order of nodes to that of ranks
+    // The rows arrived in the order of the nodes, and belong in the order of the ranks.
+    for (std::size_t i = 0; i < all.leaves.size(); ++i) {
       const Leaf& leaf = c.leaves[i];
       const std::byte* from = all.leaves[i].out;
       for (const std::vector<int>& members : at_.members) {

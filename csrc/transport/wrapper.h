@@ -1,0 +1,63 @@
+// Transports that add one property to another transport.
+#pragma once
+
+#include "transport/transport.h"
+
+namespace mpijax {
+
+class Wrapper : public Transport {
+ public:
+  explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
+  std::string name() const override { return inner_->name(); }
+
+ protected:
+  TransportPtr inner_;
+};
+
+// Hands the inner transport other leaves. Where `Conversion::is_needed(collective)`, a conversion
+// is made from the collective; its `leaves` travel, and its `finish(size)` writes the results back.
+template <class Conversion>
+class Converting : public Wrapper {
+ public:
+  Converting(TransportPtr inner, int size) : Wrapper(std::move(inner)), size_(size) {}
+
+  void run(const Collective& c) override {
+    if (!Conversion::is_needed(c)) return inner_->run(c);
+    const Conversion conversion(c);
+    inner_->run(c.with(conversion.leaves));
+    conversion.finish(size_);
+  }
+
+  WorkPtr start(const Collective& c) override {
+    if (!Conversion::is_needed(c)) return inner_->start(c);
+    return std::make_unique<Started>(*inner_, c, size_);
+  }
+
+ private:
+  class Started : public Work {
+   public:
+    Started(Transport& inner, const Collective& c, int size)
+        : size_(size),
+          conversion_(c),
+          converted_(c.with(conversion_.leaves)),
+          work_(inner.start(converted_)) {}
+
+    bool test() override {
+      if (work_ && work_->test()) {
+        work_.reset();
+        conversion_.finish(size_);
+      }
+      return !work_;
+    }
+
+   private:
+    int size_;
+    Conversion conversion_;
+    Collective converted_;
+    WorkPtr work_;
+  };
+
+  int size_;
+};
+
+}  // namespace mpijax
