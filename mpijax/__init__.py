@@ -6,8 +6,9 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import compat, random, stats
-from ._core.dispatch import jit
-from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._primitive.sealing import jit
+from ._runtime import lifecycle as _lifecycle
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (
     allgather,
@@ -30,6 +31,8 @@ from .p2p import recv, send, sendrecv, shift
 from .ragged import allgatherv, alltoallv, gatherv, scatterv
 from .reductions import all, any, average, cov, mean, prod, std, sum, var
 from .requests import Request, iallreduce, irecv, isend, wait_all
+
+_lifecycle.start()
 
 __version__ = "0.1.0"
 

@@ -15,10 +15,10 @@ import numpy as np
 import mpijax
 
 from . import _native
-from ._core import mpi
-from ._core.mpi import MPI
-from ._core.runtime import Placement
-from .comm import _placements
+from ._runtime import mpi
+from ._runtime.communicator import placements as _placements
+from ._runtime.mpi import MPI
+from ._runtime.placement import Placement
 
 RANK, SIZE = mpijax.rank(), mpijax.size()
 _THREAD_LEVELS = {MPI.THREAD_SERIALIZED: "serialized", MPI.THREAD_MULTIPLE: "multiple"}

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._core import operations
-from ._core.jax_internals import is_eager
-from ._core.leaves import PyTree, is_inexact, label
-from ._core.primitive import Operation, plan_for
+from ._arrays.leaves import PyTree, is_inexact, label
+from ._jax.private import is_eager
+from ._ops import reduce as reducing
+from ._primitive.operation import Operation, plan_for
 from .collectives import allreduce
 from .comm import CommLike, resolve
 
 _replicated = Operation.identity(
-    "replicated", lambda plan, cts, _: operations.allreduce.bind(plan.using("mean"), cts)
+    "replicated", lambda plan, cts, _: reducing.allreduce.bind(reducing.summing(plan, "mean"), cts)
 )
 
 

@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._core import blanks, checks, operations, operators
-from ._core.dispatch import public
-from ._core.leaves import PyTree, as_arrays, check_arrays, widened
-from ._core.plan import Plan
-from ._core.primitive import Operation, plan_for
-from ._core.reducing import fold, is_function, reduce_with
+from ._arrays import placeholders
+from ._arrays.leaves import PyTree, as_arrays, check_arrays, widened
+from ._ops import move, operators
+from ._ops import reduce as reducing
+from ._ops.operators import fold, is_function
+from ._ops.reduce import Reduction, reduce_with
+from ._primitive import lazy_zeros
+from ._primitive.eager import public
+from ._primitive.operation import Operation, plan_for
+from ._primitive.plan import Plan
+from ._runtime import checks
+from ._runtime.communicator import root_in
 from .comm import CommLike, resolve
 
 
@@ -50,7 +56,7 @@ def _join(rows: Array, axis: int, tiled: bool, argument: str = "axis") -> Array:
 
 
 def _remark(x: PyTree, tiled: bool, stacks: bool = False, **axes: int) -> str:
-    """The arguments as the ranks compare them. Checking now keeps a bad one from communicating."""
+    """The axes as the ranks compare them. A bad one raises here, before anything is sent."""
     parts = []
     for name, axis in axes.items():
         ndims = [leaf.ndim + (stacks and not tiled) for leaf in jax.tree.leaves(x)]
@@ -61,8 +67,9 @@ def _remark(x: PyTree, tiled: bool, stacks: bool = False, **axes: int) -> str:
 
 def _move_for(op: Any, operation: Operation, plan: Plan, rows: PyTree) -> PyTree:
     """Brings together the rows that a function is to fold."""
-    remark = ", ".join(filter(None, [plan.remark, f"op={getattr(op, '__name__', 'a function')}"]))
-    return operation(plan.replace(remark=remark), rows)
+    words = [*plan.but(root=None).shared(), f"op={getattr(op, '__name__', 'a function')}"]
+    moving = plan.using(move.Blocks(plan.options.root))
+    return operation(moving.replace(remark=", ".join(words)), rows)
 
 
 @public("op")
@@ -71,31 +78,31 @@ def allreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> PyTree:
 
     ``allreduce([1, 2] | [3, 4])`` is ``[4, 6]`` on both.
     """
-    plan, x = plan_for("allreduce", comm), as_arrays(x)
+    plan, x = plan_for("allreduce", comm, Reduction()), as_arrays(x)
     if not is_function(op):
-        return reduce_with(operations.allreduce.bind, plan, x, op)
+        return reduce_with(reducing.allreduce, plan, x, op)
     return jax.tree.map(
-        functools.partial(fold, op), _move_for(op, operations.allgather, plan, _as_row(x))
+        functools.partial(fold, op), _move_for(op, move.allgather, plan, _as_row(x))
     )
 
 
-@blanks.with_lazy_zeros
+@lazy_zeros.with_lazy_zeros
 @public("op", "root")
 def reduce(x: PyTree, op: Any = "sum", root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Like ``allreduce``, for the root alone. ``reduce(1 | 2)`` is ``3 | 0``."""
-    plan, x = plan_for("reduce", comm, root=root), as_arrays(x)
+    plan, x = plan_for("reduce", comm, Reduction(root=root_in(comm, root))), as_arrays(x)
     if not is_function(op):
-        return reduce_with(operations.reduce.bind, plan, x, op)
+        return reduce_with(reducing.reduce, plan, x, op)
     return jax.tree.map(
-        lambda rows: fold(op, rows) if len(rows) else blanks.zeros_from(rows, rows.shape[1:]),
-        _move_for(op, operations.gather, plan, _as_row(x)),
+        lambda rows: fold(op, rows) if len(rows) else lazy_zeros.zeros_from(rows, rows.shape[1:]),
+        _move_for(op, move.gather, plan, _as_row(x)),
     )
 
 
 @public("root")
 def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Gives every rank the root's ``x``. The others pass any values of the same shape and dtype."""
-    return operations.bcast(plan_for("bcast", comm, root=root), as_arrays(x))
+    return move.bcast(plan_for("bcast", comm, move.Blocks(root_in(comm, root))), as_arrays(x))
 
 
 @public("axis", "tiled")
@@ -105,41 +112,48 @@ def allgather(x: PyTree, *, axis: int = 0, tiled: bool = False, comm: CommLike =
     ``allgather([1, 2] | [3, 4])`` is ``[[1, 2], [3, 4]]`` on both.
     """
     x = as_arrays(x)
-    plan = plan_for("allgather", comm, remark=_remark(x, tiled, stacks=True, axis=axis))
-    return jax.tree.map(
-        lambda rows: _join(rows, axis, tiled), operations.allgather(plan, _as_row(x))
+    plan = plan_for(
+        "allgather", comm, move.Blocks(), remark=_remark(x, tiled, stacks=True, axis=axis)
     )
+    return jax.tree.map(lambda rows: _join(rows, axis, tiled), move.allgather(plan, _as_row(x)))
 
 
-@blanks.with_lazy_zeros
+@lazy_zeros.with_lazy_zeros
 @public("root", "axis", "tiled")
 def gather(
     x: PyTree, root: int = 0, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
 ) -> PyTree:
     """Like ``allgather``, for the root alone. The others get zeros, which are free unless used."""
     x = as_arrays(x)
-    plan = plan_for("gather", comm, root=root, remark=_remark(x, tiled, stacks=True, axis=axis))
+    plan = plan_for(
+        "gather",
+        comm,
+        move.Blocks(root_in(comm, root)),
+        remark=_remark(x, tiled, stacks=True, axis=axis),
+    )
     join = functools.partial(_join, axis=axis, tiled=tiled)
 
     def finish(rows: Array) -> Any:
-        if plan.comm.rank == plan.root:
+        if plan.comm.rank == plan.options.root:
             return join(rows)
         whole = jax.ShapeDtypeStruct((plan.comm.size, *rows.shape[1:]), rows.dtype)
-        return blanks.zeros_from(rows, jax.eval_shape(join, whole).shape)
+        return lazy_zeros.zeros_from(rows, jax.eval_shape(join, whole).shape)
 
-    return jax.tree.map(finish, operations.gather(plan, _as_row(x)))
+    return jax.tree.map(finish, move.gather(plan, _as_row(x)))
 
 
 def scatter_rows(plan: Plan, rows: PyTree) -> PyTree:
-    if plan.comm.rank != plan.root:
+    if plan.comm.rank != plan.options.root:
         rows = jax.tree.map(lambda leaf: lax.slice_in_dim(leaf, 0, 0), rows)
-    return operations.scatter(plan, rows)
+    return move.scatter(plan, rows)
 
 
 @public("root", "axis", "tiled")
 def _scatter(x: PyTree, root: int, axis: int, tiled: bool, *, comm: CommLike) -> PyTree:
-    x = blanks.thaw(x, "x")
-    plan = plan_for("scatter", comm, root=root, remark=_remark(x, tiled, axis=axis))
+    x = placeholders.thaw(x, "x")
+    plan = plan_for(
+        "scatter", comm, move.Blocks(root_in(comm, root)), remark=_remark(x, tiled, axis=axis)
+    )
     rows = jax.tree.map(lambda leaf: _split(leaf, plan.comm.size, axis, tiled), x)
     return _only_row(scatter_rows(plan, rows))
 
@@ -147,7 +161,7 @@ def _scatter(x: PyTree, root: int, axis: int, tiled: bool, *, comm: CommLike) ->
 def root_operand(x: PyTree, root: int, comm: CommLike) -> PyTree:
     """``x`` as an argument of a jitted call. Only off the root may it be a mere shape."""
     if checks.integer(root, "root") != resolve(comm).rank:
-        return blanks.freeze(x)
+        return placeholders.freeze(x)
     check_arrays(x, "the root's x")
     return x
 
@@ -171,11 +185,11 @@ def reduce_scatter(
     ``reduce_scatter([1, 2] | [3, 4])`` is ``4 | 6``.
     """
     x = as_arrays(x)
-    plan = plan_for("reduce_scatter", comm, remark=_remark(x, tiled, axis=axis))
+    plan = plan_for("reduce_scatter", comm, Reduction(), remark=_remark(x, tiled, axis=axis))
     rows = jax.tree.map(lambda leaf: _split(leaf, plan.comm.size, axis, tiled), x)
     if not is_function(op):
-        return _only_row(reduce_with(operations.reduce_scatter.bind, plan, rows, op))
-    return jax.tree.map(functools.partial(fold, op), _move_for(op, operations.alltoall, plan, rows))
+        return _only_row(reduce_with(reducing.reduce_scatter, plan, rows, op))
+    return jax.tree.map(functools.partial(fold, op), _move_for(op, move.alltoall, plan, rows))
 
 
 @public("split_axis", "concat_axis", "tiled")
@@ -193,11 +207,11 @@ def alltoall(
     """
     x = as_arrays(x)
     remark = _remark(x, tiled, split_axis=split_axis, concat_axis=concat_axis)
-    plan = plan_for("alltoall", comm, remark=remark)
+    plan = plan_for("alltoall", comm, move.Blocks(), remark=remark)
     rows = jax.tree.map(
         lambda leaf: _split(leaf, plan.comm.size, split_axis, tiled, "split_axis"), x
     )
-    arrived = operations.alltoall(plan, rows)
+    arrived = move.alltoall(plan, rows)
     return jax.tree.map(lambda leaf: _join(leaf, concat_axis, tiled, "concat_axis"), arrived)
 
 
@@ -215,7 +229,7 @@ def scan(
     ``scan(1 | 2 | 3)`` is ``1 | 3 | 6``. An exclusive scan gives rank 0 the operator's identity,
     which for a function must be passed as ``identity``.
     """
-    plan, x = plan_for("scan", comm, exclusive=bool(exclusive)), as_arrays(x)
+    plan, x = plan_for("scan", comm, Reduction(exclusive=bool(exclusive))), as_arrays(x)
     count = plan.comm.rank + (not exclusive)
     if is_function(op):
         if exclusive and identity is None:
@@ -226,23 +240,23 @@ def scan(
                 return fold(op, rows[:count])
             return jnp.where(False, rows[0], jnp.asarray(identity, rows.dtype))
 
-        return jax.tree.map(prefix, _move_for(op, operations.allgather, plan, _as_row(x)))
+        return jax.tree.map(prefix, _move_for(op, move.allgather, plan, _as_row(x)))
     if isinstance(op, str) and op == "mean":
         jax.tree.map(functools.partial(operators.check_dtype, op), x)
         totals = reduce_with(
-            operations.scan.bind, plan.replace(remark="mean"), jax.tree.map(widened, x), "sum"
+            reducing.scan, plan.replace(remark="mean"), jax.tree.map(widened, x), "sum"
         )
         return jax.tree.map(
             lambda total, leaf: (total / max(count, 1)).astype(leaf.dtype), totals, x
         )
-    prefixes, name = reduce_with(operations.scan.bind, plan, x, op), operators.name_of(op)
+    prefixes, name = reduce_with(reducing.scan, plan, x, op), operators.name_of(op)
     if count:
         return prefixes
-    # Added to the zeros that rank 0 gets, so that its result still depends on its operand.
+    # The identity is added to the zeros that rank 0 gets, so that they still depend on its operand.
     return jax.tree.map(lambda y: y + lax.full_like(y, operators.identity(name, y.dtype)), prefixes)
 
 
 @public()
 def barrier(*, comm: CommLike = None) -> None:
     """Waits until all ranks have reached this call."""
-    operations.barrier(plan_for("barrier", comm), ())
+    move.barrier(plan_for("barrier", comm), ())

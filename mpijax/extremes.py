@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._core import operations, operators, ordering
-from ._core.dispatch import public
-from ._core.leaves import PyTree, is_inexact
-from ._core.plan import Bound, Plan
-from ._core.primitive import plan_for, tie
-from ._core.reducing import reduce_with
-from ._core.samples import Axis, Samples, samples_of, summarise
-from ._core.slopes import ties
-from ._core.summaries import Axes, BoundedCount, FirstMax
+from ._arrays import sort_keys
+from ._arrays.leaves import PyTree, is_inexact
+from ._ops import operators
+from ._ops import reduce as reducing
+from ._ops.partial_derivatives import ties
+from ._primitive.anchors import tie
+from ._primitive.eager import public
+from ._primitive.operation import plan_for
+from ._primitive.plan import Plan
+from ._summaries.records import Axes, BoundedCount, FirstMax
+from ._summaries.samples import Axis, Samples, samples_of, summarise
 from .comm import CommLike
 
 
@@ -39,8 +41,8 @@ def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
 def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(x)
     local = [_local_extreme(plan.name, leaf, a) for leaf, a in zip(leaves, axes, strict=True)]
-    return reduce_with(
-        operations.allreduce.bind, plan, jax.tree.unflatten(structure, local), plan.name
+    return reducing.reduce_with(
+        reducing.allreduce, plan, jax.tree.unflatten(structure, local), plan.name
     )
 
 
@@ -52,10 +54,10 @@ def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: An
     leaves, dots = jax.tree.leaves(primals), jax.tree.leaves(tangents)
     moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
     found = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in moving}
-    plan = plan.replace(labels=("",) * len(moving)).using("sum")
-    counts = operations.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
+    plan = reducing.summing(plan.replace(labels=("",) * len(moving)))
+    counts = reducing.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
     sums = [jnp.sum(found[i] * dots[i], axes[i]) for i in moving]
-    sums = operations.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
+    sums = reducing.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
     out: list[Any] = [np.zeros(y.shape, jax.dtypes.float0) for y in extremes]
     for i, total, count in zip(moving, sums, counts, strict=True):
         out[i] = (total / jnp.maximum(count, 1)).astype(extremes[i].dtype)
@@ -65,7 +67,9 @@ def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: An
 def _extreme(op: str, samples: PyTree, comm: CommLike) -> PyTree:
     masked = jax.tree.map(lambda s: s.masked(s.x, operators.identity(op, s.x.dtype)), samples)
     axes = tuple(s.axes for s in jax.tree.leaves(samples))
-    return jax.tree.map(Samples.shaped, samples, _extremes(plan_for(op, comm), axes, masked))
+    return jax.tree.map(
+        Samples.shaped, samples, _extremes(plan_for(op, comm, reducing.Reduction()), axes, masked)
+    )
 
 
 @public("axis", "keepdims")
@@ -100,7 +104,7 @@ def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
     best = _local_extreme(op, x, (x.ndim - 1,))
     index = jnp.argmax(ties(x, best[..., None]) > 0, -1) if count else jnp.zeros(best.shape, int)
     keys = [
-        ordering.to_key(part)
+        sort_keys.to_key(part)
         for part in ([best.real, best.imag] if jnp.iscomplexobj(x) else [best])
     ]
     keys = [jnp.where(jnp.isnan(best), ~jnp.zeros_like(k), k if op == "max" else ~k) for k in keys]
@@ -110,8 +114,9 @@ def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
 
 def _arg_extreme(op: str, x: PyTree, axis: Axis, comm: CommLike) -> PyTree:
     summary = functools.partial(_first_extreme, op)
+    errors = reducing.CountErrors(if_none="x has no entries on any rank")
     return summarise(
-        f"arg{op}", comm, samples_of(x, axis), summary, lambda _, m: m[0], bound=Bound.INDEX
+        f"arg{op}", comm, samples_of(x, axis), summary, lambda _, m: m[0], count_errors=errors
     )
 
 

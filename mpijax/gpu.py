@@ -5,7 +5,7 @@ import os
 import jax
 
 from . import _native
-from ._core.jax_internals import backends_are_initialized
+from ._jax.private import backends_are_initialized
 from .comm import ranks_on_host, world
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._core import summaries
-from ._core.dispatch import public
-from ._core.leaves import PyTree, as_arrays, float_dtype, widened
-from ._core.samples import Axis, Samples, per_leaf, samples_of, summarise
-from ._core.summaries import LogSum, LogSumResult
+from ._arrays.leaves import PyTree, as_arrays, float_dtype, widened
+from ._primitive.eager import public
+from ._summaries.merging import merge
+from ._summaries.records import LogSum, LogSumResult
+from ._summaries.samples import Axis, Samples, per_leaf, samples_of, summarise
 from .comm import CommLike
 
 
@@ -76,7 +76,7 @@ def logsumexp(
         jax.tree.unflatten(structure, [a for a, _ in pairs]), axis, where, keepdims
     )
     factors = jax.tree.unflatten(structure, [b for _, b in pairs])
-    merged = summaries.merge("logsumexp", comm, jax.tree.map(_log_sum, samples, factors))
+    merged = merge("logsumexp", comm, jax.tree.map(_log_sum, samples, factors))
 
     def logarithm(s: Samples, result: LogSumResult) -> Array:
         dtype = float_dtype(s.x.dtype)

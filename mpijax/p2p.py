@@ -2,43 +2,14 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
-from ._core import blanks, checks, envelopes, operations
-from ._core.dispatch import public
-from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
-from ._core.leaves import Leaves, PyTree, as_arrays
-from ._core.plan import Plan
-from ._core.primitive import Arrays, Forward, Operation, plan_for, tie
+from ._arrays import placeholders
+from ._arrays.leaves import Leaves, PyTree, as_arrays
+from ._ops import envelopes, messages, move
+from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._primitive.eager import public
+from ._primitive.operation import Arrays, plan_for
+from ._runtime import checks
 from .comm import CommLike, resolve
-
-
-def _transpose(plan: Plan, cotangents: Arrays, forward: Forward) -> Arrays:
-    avals, controls, anchor = forward
-    sent, stand_ins = avals[: plan.num_sent], avals[plan.num_sent :]
-    expected = tie([jnp.zeros((*aval.shape, 0), aval.dtype) for aval in sent], anchor)
-    labels = plan.labels[plan.num_sent :] + plan.labels[: plan.num_sent]
-    back = plan.replace(labels=labels, num_sent=len(cotangents))
-    *arrived, _, _ = _sendrecv.bind(back, [*cotangents, *expected, *controls[2:], *controls[:2]])
-    return [*arrived, *(jnp.zeros(aval.shape, aval.dtype) for aval in stand_ins)]
-
-
-def _wildcard_refusal(plan: Plan) -> str | None:
-    if plan.any_source or plan.any_tag:
-        return "its derivative could meet another message; name the source and the tag"
-    return None
-
-
-_sendrecv: Operation = Operation(
-    "sendrecv",
-    shape=lambda plan, shape: shape[:-1],
-    transpose=_transpose,
-    refusal=_wildcard_refusal,
-    parameters=envelopes.parameters,
-    num_controls=4,
-    reports=lambda plan: envelopes.STATUS,
-    batch_together=True,
-)
 
 
 @public("name", "any_source", "any_tag", "return_status")
@@ -53,12 +24,11 @@ def _exchange(
     *,
     comm: CommLike,
 ) -> Any:
-    sent, expected = Leaves(as_arrays(x)), Leaves(blanks.thaw(like, "like"))
-    plan = plan_for(name, comm, labels=sent.labels + expected.labels, num_sent=len(sent.arrays))
-    operands = [*sent.arrays, *map(blanks.stand_in, expected.arrays), *controls]
-    *arrived, source, tag = _sendrecv.bind(
-        plan.replace(any_source=any_source, any_tag=any_tag), operands
-    )
+    sent, expected = Leaves(as_arrays(x)), Leaves(placeholders.thaw(like, "like"))
+    options = messages.Message(len(sent.arrays), any_source, any_tag)
+    plan = plan_for(name, comm, options, labels=sent.labels + expected.labels)
+    operands = [*sent.arrays, *map(placeholders.stand_in, expected.arrays), *controls]
+    *arrived, source, tag = messages.sendrecv.bind(plan, operands)
     result = expected.form.rebuild(arrived)
     return (result, Status(source, tag)) if return_status else result
 
@@ -90,7 +60,7 @@ def recv(
     controls = envelopes.outgoing(None, 0, comm) + envelopes.incoming(source, tag, comm)
     wildcards = source is ANY_SOURCE, tag is ANY_TAG
     return _exchange(
-        "recv", None, blanks.freeze(like), controls, *wildcards, return_status, comm=comm
+        "recv", None, placeholders.freeze(like), controls, *wildcards, return_status, comm=comm
     )
 
 
@@ -113,7 +83,7 @@ def sendrecv(
     controls = envelopes.outgoing(dest, tag, comm) + envelopes.incoming(
         source, recv_tag, comm, "recv_tag"
     )
-    like = x if like is None else blanks.freeze(like)
+    like = x if like is None else placeholders.freeze(like)
     wildcards = source is ANY_SOURCE, recv_tag is ANY_TAG
     return _exchange("sendrecv", x, like, controls, *wildcards, return_status, comm=comm)
 
@@ -124,5 +94,5 @@ def shift(x: PyTree, offset: int = 1, *, periodic: bool = True, comm: CommLike =
 
     ``shift(1 | 2 | 3)`` is ``3 | 1 | 2``, and with ``periodic=False`` it is ``0 | 1 | 2``.
     """
-    plan = plan_for("shift", comm, offset=checks.integer(offset, "offset"), periodic=bool(periodic))
-    return operations.shift(plan, as_arrays(x))
+    plan = plan_for("shift", comm, move.Shift(checks.integer(offset, "offset"), bool(periodic)))
+    return move.shift(plan, as_arrays(x))

@@ -8,11 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._core import blanks, checks, operations
-from ._core.dispatch import public
-from ._core.leaves import Leaves, PyTree, as_arrays, as_control
-from ._core.plan import Plan
-from ._core.primitive import plan_for
+from ._arrays import placeholders
+from ._arrays.leaves import Leaves, PyTree, as_arrays, as_control
+from ._ops import move
+from ._primitive import lazy_zeros
+from ._primitive.eager import public
+from ._primitive.operation import plan_for
+from ._primitive.plan import Plan
+from ._runtime import checks
+from ._runtime.communicator import root_in
 from .collectives import root_operand, scatter_rows
 from .comm import CommLike, resolve
 
@@ -35,14 +39,16 @@ def _check_rows(x: PyTree, rows: int, reason: str) -> None:
 
 
 def _own_rows(x: PyTree, plan: Plan) -> PyTree:
-    _check_rows(x := as_arrays(x), plan.rows(plan.comm.rank), f"as counts[{plan.comm.rank}] says")
+    _check_rows(
+        x := as_arrays(x), plan.options.rows(plan.comm.rank), f"as counts[{plan.comm.rank}] says"
+    )
     return x
 
 
 @public("counts")
 def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree:
-    plan = plan_for("allgatherv", comm, counts=counts)
-    return operations.allgather(plan, _own_rows(x, plan))
+    plan = plan_for("allgatherv", comm, move.Blocks(counts=counts))
+    return move.allgather(plan, _own_rows(x, plan))
 
 
 def allgatherv(x: PyTree, counts: Sequence[int], *, comm: CommLike = None) -> PyTree:
@@ -53,14 +59,16 @@ def allgatherv(x: PyTree, counts: Sequence[int], *, comm: CommLike = None) -> Py
     return _allgatherv(x, _static_counts(counts, comm), comm=comm)
 
 
-@blanks.with_lazy_zeros
+@lazy_zeros.with_lazy_zeros
 @public("counts", "root")
 def _gatherv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -> PyTree:
-    plan = plan_for("gatherv", comm, counts=counts, root=root)
-    rows = operations.gather(plan, _own_rows(x, plan))
-    if plan.comm.rank == plan.root:
+    plan = plan_for("gatherv", comm, move.Blocks(root_in(comm, root), counts))
+    rows = move.gather(plan, _own_rows(x, plan))
+    if plan.comm.rank == plan.options.root:
         return rows
-    return jax.tree.map(lambda leaf: blanks.zeros_from(leaf, (sum(counts), *leaf.shape[1:])), rows)
+    return jax.tree.map(
+        lambda leaf: lazy_zeros.zeros_from(leaf, (sum(counts), *leaf.shape[1:])), rows
+    )
 
 
 def gatherv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
@@ -70,8 +78,8 @@ def gatherv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike =
 
 @public("counts", "root")
 def _scatterv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -> PyTree:
-    _check_rows(x := blanks.thaw(x, "x"), sum(counts), "the sum of counts, on every rank")
-    return scatter_rows(plan_for("scatterv", comm, counts=counts, root=root), x)
+    _check_rows(x := placeholders.thaw(x, "x"), sum(counts), "the sum of counts, on every rank")
+    return scatter_rows(plan_for("scatterv", comm, move.Blocks(root_in(comm, root), counts)), x)
 
 
 def scatterv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
@@ -93,12 +101,12 @@ def alltoallv(
     ``x`` and ``capacity`` may differ between ranks.
     """
     capacity = checks.within(capacity, "capacity", 0, jnp.iinfo(jnp.result_type(int)).max + 1)
-    plan, leaves = plan_for("alltoallv", comm, capacity=capacity), Leaves(x := as_arrays(x))
+    plan, leaves = plan_for("alltoallv", comm, move.Capacity(capacity)), Leaves(x := as_arrays(x))
     if not leaves.arrays or jax.tree.leaves(x)[0].ndim == 0:
         raise ValueError("mpijax: x must hold at least one array, with rows along its first axis")
     _check_rows(x, len(leaves.arrays[0]), "like its first leaf")
     counts = as_control(send_counts, "send_counts", (plan.comm.size,))
-    *rows, received = operations.alltoallv.bind(
+    *rows, received = move.alltoallv.bind(
         plan.replace(labels=leaves.labels), [*leaves.arrays, counts]
     )
     return leaves.form.rebuild(rows), received

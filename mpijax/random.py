@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._core.jax_internals import is_eager
+from ._jax.private import is_eager
 from .collectives import bcast
 from .comm import CommLike, resolve
 

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._core import operations
-from ._core.dispatch import public
-from ._core.leaves import PyTree, float_dtype, is_inexact, widened
-from ._core.primitive import plan_for, tie
-from ._core.reducing import reduce_with
-from ._core.samples import Axis, Samples, per_leaf, samples_of, summarise
-from ._core.summaries import Spread, SpreadResult, Total
+from ._arrays.leaves import PyTree, float_dtype, is_inexact, widened
+from ._ops import reduce as reducing
+from ._primitive.anchors import tie
+from ._primitive.eager import public
+from ._primitive.operation import plan_for
+from ._summaries.records import Spread, SpreadResult, Total
+from ._summaries.samples import Axis, Samples, per_leaf, samples_of, summarise
 from .comm import CommLike
 
 
@@ -127,8 +127,11 @@ def prod(
         return tie([product], [] if s.x.size else [s.x])[0]
 
     samples = samples_of(x, axis, where, keepdims)
-    products = reduce_with(
-        operations.allreduce.bind, plan_for("prod", comm), jax.tree.map(local, samples), "prod"
+    products = reducing.reduce_with(
+        reducing.allreduce,
+        plan_for("prod", comm, reducing.Reduction()),
+        jax.tree.map(local, samples),
+        "prod",
     )
     return jax.tree.map(
         lambda s, y: s.shaped(y.astype(s.x.dtype) if is_inexact(s.x) else y), samples, products

@@ -7,44 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ._core import blanks, envelopes, reducing
-from ._core.dispatch import public
-from ._core.envelopes import ANY_SOURCE, ANY_TAG, Status
-from ._core.leaves import Form, Leaves, PyTree, as_arrays
-from ._core.plan import Plan
-from ._core.primitive import Arrays, Operation, plan_for
+from ._arrays import placeholders
+from ._arrays.leaves import Form, Leaves, PyTree, as_arrays
+from ._ops import envelopes, messages, operators
+from ._ops import reduce as reducing
+from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._primitive.eager import public
+from ._primitive.operation import Arrays, Operation, plan_for
+from ._primitive.plan import Plan
 from .comm import Comm, CommLike, resolve
-
-
-def _starter(name: str, num_controls: int) -> Operation:
-    return Operation(
-        name,
-        shape=lambda plan, shape: shape,
-        refusal=lambda plan: f"it is a request; use the blocking mpijax.{name[1:]}",
-        parameters=envelopes.parameters,
-        num_controls=num_controls,
-        reports=lambda plan: [jax.core.ShapedArray((2,), np.int32)],
-        batch_together=True,
-    )
-
-
-def _finisher(name: str) -> Operation:
-    """Its leaves are the handle, and stand-ins for the results."""
-    return Operation(
-        name,
-        shape=lambda plan, shape: shape[:-1],
-        refusal=lambda plan: (
-            "use the blocking mpijax.send, recv or allreduce in place of a request"
-        ),
-        batch_together=True,
-    )
-
-
-_isend, _irecv, _iallreduce = _starter("isend", 2), _starter("irecv", 2), _starter("iallreduce", 0)
-_wait, _test = _finisher("wait"), _finisher("test")
 
 
 @functools.partial(
@@ -75,38 +48,44 @@ class Request:
 
     def _bind(self, operation: Operation, stand_ins: Arrays) -> Arrays:
         labels = ("",) * (1 + len(stand_ins))
-        plan = plan_for(operation.name, self._comm, labels=labels, num_sent=1)
+        plan = plan_for(operation.name, self._comm, messages.Message(num_sent=1), labels=labels)
         return operation.bind(plan, [self._handle, *stand_ins])
 
 
 @public("return_status")
 def _finish(request: Request, return_status: bool, *, comm: Comm) -> Any:
     integer = jax.lax.slice_in_dim(request._handle, 0, 0, axis=-1)
-    *arrays, source, tag = request._bind(_wait, [*request._stand_ins, integer, integer])
+    *arrays, source, tag = request._bind(messages.wait, [*request._stand_ins, integer, integer])
     result = request._form.rebuild(arrays)
     if op := request._fold:
         lanes = request._handle.ndim - 1
-        result = jax.tree.map(lambda rows: reducing.fold(op, jnp.moveaxis(rows, lanes, 0)), result)
+        result = jax.tree.map(lambda rows: operators.fold(op, jnp.moveaxis(rows, lanes, 0)), result)
     return (result, Status(source, tag)) if return_status else result
 
 
 @public()
 def _poll(request: Request, *, comm: Comm) -> Array:
-    return request._bind(_test, [jnp.zeros((*request._handle.shape[:-1], 0), bool)])[0]
+    return request._bind(messages.test, [jnp.zeros((*request._handle.shape[:-1], 0), bool)])[0]
 
 
 def _start(
     operation: Operation, plan: Plan, leaves: Arrays, controls: Arrays, expected: Leaves
 ) -> Request:
-    (handle,) = operation.bind(plan.replace(num_sent=len(leaves)), [*leaves, *controls])
-    return Request(handle, tuple(map(blanks.stand_in, expected.arrays)), expected.form, plan.comm)
+    (handle,) = operation.bind(plan.but(num_sent=len(leaves)), [*leaves, *controls])
+    return Request(
+        handle, tuple(map(placeholders.stand_in, expected.arrays)), expected.form, plan.comm
+    )
 
 
 @public()
 def _start_send(x: PyTree, controls: Arrays, *, comm: Comm) -> Request:
     sent = Leaves(as_arrays(x))
     return _start(
-        _isend, plan_for("isend", comm, labels=sent.labels), sent.arrays, controls, Leaves(None)
+        messages.isend,
+        plan_for("isend", comm, messages.Message(), labels=sent.labels),
+        sent.arrays,
+        controls,
+        Leaves(None),
     )
 
 
@@ -120,9 +99,12 @@ def isend(x: PyTree, dest: Any, *, tag: Any = 0, comm: CommLike = None) -> Reque
 def _start_recv(
     like: PyTree, controls: Arrays, any_source: bool, any_tag: bool, *, comm: Comm
 ) -> Request:
-    expected = Leaves(blanks.thaw(like, "like"))
-    plan = plan_for("irecv", comm, labels=expected.labels, any_source=any_source, any_tag=any_tag)
-    return _start(_irecv, plan, [*map(blanks.stand_in, expected.arrays)], controls, expected)
+    expected = Leaves(placeholders.thaw(like, "like"))
+    options = messages.Message(any_source=any_source, any_tag=any_tag)
+    plan = plan_for("irecv", comm, options, labels=expected.labels)
+    return _start(
+        messages.irecv, plan, [*map(placeholders.stand_in, expected.arrays)], controls, expected
+    )
 
 
 def irecv(
@@ -132,26 +114,31 @@ def irecv(
     comm = resolve(comm)
     controls = envelopes.incoming(source, tag, comm)
     return _start_recv(
-        blanks.freeze(like), controls, source is ANY_SOURCE, tag is ANY_TAG, comm=comm
+        placeholders.freeze(like), controls, source is ANY_SOURCE, tag is ANY_TAG, comm=comm
     )
 
 
 @public("op")
 def iallreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> Request:
     """Starts an ``allreduce`` of a copy of ``x``. All ranks must start it at the same point."""
-    plan, x = plan_for("iallreduce", comm), as_arrays(x)
-    if not reducing.is_function(op):
+    plan, x = plan_for("iallreduce", comm, messages.StartedReduction()), as_arrays(x)
+    if not operators.is_function(op):
         plan, leaves = reducing.prepare(plan, x, op)
-        return _start(_iallreduce, plan, leaves.arrays, [], leaves)
+        return _start(messages.iallreduce, plan, leaves.arrays, [], leaves)
 
     def own_row(leaf: Array) -> Array:
         return (
             jnp.zeros_like(leaf, shape=(plan.comm.size, *leaf.shape)).at[plan.comm.rank].set(leaf)
         )
 
+    # A function needs all ranks' rows. Or-ing arrays that are zero but for one row gathers them.
     rows = Leaves(jax.tree.map(own_row, x))
     request = _start(
-        _iallreduce, plan.replace(labels=rows.labels).using("bor"), rows.arrays, [], rows
+        messages.iallreduce,
+        plan.replace(labels=rows.labels).but(ops=("bor",) * len(rows.arrays)),
+        rows.arrays,
+        [],
+        rows,
     )
     return dataclasses.replace(request, _fold=op)
 

@@ -181,10 +181,10 @@ def test_counts_are_exact_or_raise():
     assert mpijax.mean(jnp.ones(own(2**24, 3)), where=jnp.array(True)) == 1
     assert mpijax.stats.chain_stats(jnp.ones((own(2**24, 1), 1))).count == 2**24 + 1
     assert mpijax.argmax(jnp.zeros(own(2**24, 2), bool).at[1].set(own(False, True))) == 2**24 + 1
-    from mpijax._core import summaries  # test_large.py has this with a real array
+    from mpijax._summaries import merging, records  # test_large.py has this with a real array
 
     with pytest.raises(jax.errors.JaxRuntimeError, match="2147483650 samples overflow int32"):
-        summaries.merge("count", None, summaries.BoundedCount.of(2**30 + 1))
+        merging.merge("count", None, records.BoundedCount.of(2**30 + 1))
     with pytest.raises(jax.errors.JaxRuntimeError, match="x has no entries on any rank"):
         mpijax.argmin(jnp.zeros(0))
 

@@ -5,8 +5,8 @@
 namespace mpijax::operations {
 namespace {
 
-int rank_in(const Frame& frame, std::size_t parameter, int lowest = 0) {
-  const std::int64_t rank = frame.parameter(parameter);
+int rank_in(const Frame& frame, std::string_view option, int lowest = 0) {
+  const std::int64_t rank = frame.option(option);
   require(lowest <= rank && rank < frame.comm.group.size, "a rank of the communicator");
   return static_cast<int>(rank);
 }
@@ -60,14 +60,16 @@ Collective on_rows(const Frame& frame, Kind kind, std::size_t num_leaves, Sent s
   return c;
 }
 
-// The parameters are the root, and then the rows of each rank unless all have one.
+// The counts are each rank's rows. Without them, all have one.
 void by_counts(const Frame& frame, Kind kind) {
-  const int rank = frame.comm.group.rank, root = rank_in(frame, 0);
-  const auto counts = frame.parameters.subspan(1);
-  require(counts.empty() ||
+  const int rank = frame.comm.group.rank, root = rank_in(frame, "root");
+  const auto counts = frame.option<Integers>("counts");
+  require(counts.size() == 0 ||
               (std::ssize(counts) == frame.comm.group.size && std::ranges::min(counts) >= 0),
           "a count for each rank");
-  const auto rows_of = [&](int owner) -> std::size_t { return counts.empty() ? 1 : counts[owner]; };
+  const auto rows_of = [&](int owner) -> std::size_t {
+    return counts.size() == 0 ? 1 : counts[owner];
+  };
   const auto rows = [&](int from, int to) -> std::size_t {
     if (kind == Kind::kScatter) return from == root ? rows_of(to) : 0;
     return kind != Kind::kGather || to == root ? rows_of(from) : 0;
@@ -76,7 +78,7 @@ void by_counts(const Frame& frame, Kind kind) {
       frame, kind, frame.num_results(), [&](int peer) { return rows(rank, peer); },
       [&](int peer) { return rows(peer, rank); });
   c.root = root;
-  c.ragged = !counts.empty();
+  c.ragged = counts.size() != 0;
   if (c.ragged) c.longest = std::ranges::max(counts);
   frame.run(c);
 }
@@ -85,21 +87,22 @@ void zero_results(const Frame& frame) {
   for (std::size_t i = 0; i < frame.num_results(); ++i) frame.zero(frame.result(i).span());
 }
 
-// A program cannot raise by itself, so the statistics have their counts checked here.
+// A program cannot raise by itself, so a caller may have its counts checked here, in its own words.
 void check_bounds(const Frame& frame, const Leaf& leaf) {
-  enum Bound { kCount, kIndex, kTail, kWeights };
-  const std::int64_t bound = frame.parameter(0);
   for (std::size_t at = 0; at < leaf.row_bytes; at += leaf.kernel->width) {
     std::uint64_t record[2];
     frame.fetch(record, leaf.out + at, sizeof record);
     const auto [count, limit] = record;
-    if (bound == kIndex && count == 0) throw Refusal("x has no entries on any rank");
-    if (count <= limit) continue;
-    if (limit == INT32_MAX) throw Refusal(count, " samples overflow int32; enable jax_enable_x64");
-    if (bound == kWeights) throw Refusal("log_w has a NaN or +inf, or is -inf on all ranks");
-    if (limit == 0) throw Refusal("r_eff must be positive");
-    throw Refusal("max_tail is too small for ", count,
-                  " weights; it must be at least min(n / 5, 3 * sqrt(n / r_eff))");
+    if (0 < count && count <= limit) continue;
+    const char* const fault = count == 0           ? "if_none"
+                              : limit == INT32_MAX ? "if_above_int32"
+                              : limit == 0         ? "if_limit_is_zero"
+                                                   : "if_above_limit";
+    std::string message(frame.option<std::string_view>(fault));
+    if (message.empty()) continue;
+    if (const std::size_t gap = message.find("{}"); gap != std::string::npos)
+      message.replace(gap, 2, text(count));
+    throw Refusal(message);
   }
 }
 
@@ -159,7 +162,7 @@ void barrier(const Frame& frame) { frame.run({.kind = Kind::kBarrier, .call = &f
 void allreduce(const Frame& frame) {
   const Collective c = on_arrays(frame, Kind::kAllreduce);
   frame.run(c);
-  if (frame.parameters.empty()) return;
+  if (!frame.has_options()) return;
   for (const Leaf& leaf : c.leaves) {
     if (leaf.kernel->op == Operator::kBoundedCount) check_bounds(frame, leaf);
   }
@@ -167,15 +170,15 @@ void allreduce(const Frame& frame) {
 
 void reduce(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kReduce);
-  c.root = rank_in(frame, 0);
+  c.root = rank_in(frame, "root");
   frame.run(c);
   if (frame.comm.group.rank != c.root) zero_results(frame);
 }
 
 void scan(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kScan);
-  c.exclusive = frame.parameter(0);
-  c.reverse = frame.parameter(1);
+  c.exclusive = frame.option("exclusive");
+  c.reverse = frame.option("reverse");
   frame.run(c);
   const Group& group = frame.comm.group;
   if (c.exclusive && group.rank == (c.reverse ? group.size - 1 : 0)) zero_results(frame);
@@ -183,14 +186,14 @@ void scan(const Frame& frame) {
 
 void bcast(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kBcast);
-  c.root = rank_in(frame, 0);
+  c.root = rank_in(frame, "root");
   frame.run(c);
 }
 
 void shift(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kShift);
-  c.dest = rank_in(frame, 0, kNobody);
-  c.source = rank_in(frame, 1, kNobody);
+  c.dest = rank_in(frame, "dest", kNobody);
+  c.source = rank_in(frame, "source", kNobody);
   auto& scratch = frame.comm.scratch;
   scratch.sent.assign(frame.comm.group.size, {});
   scratch.received.assign(frame.comm.group.size, {});

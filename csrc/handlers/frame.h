@@ -1,4 +1,4 @@
-// One custom call, decoded. mpijax/_core/lowering.py writes what this reads.
+// One custom call, decoded. mpijax/_primitive/lowering.py writes what this reads.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,7 @@
 namespace mpijax {
 
 namespace ffi = xla::ffi;
+using Integers = ffi::Span<const std::int64_t>;
 
 struct Array {
   explicit Array(ffi::AnyBuffer buffer)
@@ -38,14 +39,14 @@ inline void require(bool condition, const char* expectation) {
 class Frame {
  public:
   Frame(Communicator& comm, const Device& device, Call call, ffi::RemainingArgs args,
-        ffi::RemainingRets results, std::span<const std::int64_t> parameters,
+        ffi::RemainingRets results, ffi::Dictionary options,
         std::span<const std::int64_t> operators)
       : comm(comm),
         device(device),
         call(call),
-        parameters(parameters),
         args_(args),
         results_(results),
+        options_(options),
         operators_(operators) {
     require(args.size() > 0 && results.size() > 0, "a token");
   }
@@ -53,7 +54,6 @@ class Frame {
   Communicator& comm;
   const Device& device;
   const Call call;
-  const std::span<const std::int64_t> parameters;
 
   // What the log says about the call.
   mutable struct {
@@ -73,9 +73,19 @@ class Frame {
     require(i < num_results(), "more results");
     return Array(*results_.get<ffi::AnyBuffer>(i).value());
   }
-  std::int64_t parameter(std::size_t i) const {
-    require(i < parameters.size(), "more parameters");
-    return parameters[i];
+
+  // The call's options, by the names that its family in mpijax/_ops gives them. Python leaves out
+  // those that are zero, false or empty.
+  bool has_options() const { return options_.size() != 0; }
+  template <class T = std::int64_t>
+  T option(std::string_view name) const {
+    for (auto entry = options_.begin(); entry != options_.end(); ++entry) {
+      if (*entry != name) continue;
+      const auto value = options_.get<T>(name);
+      require(value.has_value(), "another type of option");
+      return *value;
+    }
+    return T{};
   }
 
   // The kernel that reduces operand `i`, whose rows have `row_bytes`.
@@ -94,6 +104,7 @@ class Frame {
  private:
   ffi::RemainingArgs args_;
   ffi::RemainingRets results_;
+  ffi::Dictionary options_;
   std::span<const std::int64_t> operators_;
 };
 

@@ -12,8 +12,6 @@ using mpi::constants;
 using mpi::Envelope;
 using mpi::Transfer;
 
-enum Parameter { kPhase, kAnySource, kAnyTag, kNumSent };
-
 // Reads a peer and a tag from two operands.
 Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mode) {
   const bool receives = mode == Transfer::kReceive;
@@ -29,9 +27,9 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
   if (tag < 0 || tag >= mpi::user_tags()) {
     throw Refusal("tag=", tag, " is out of range; pass a number from 0 to ", mpi::user_tags() - 1);
   }
-  return {receives && frame.parameter(kAnySource) ? constants.any_source : static_cast<int>(peer),
-          receives && frame.parameter(kAnyTag) ? constants.any_tag : static_cast<int>(tag),
-          static_cast<int>(frame.parameter(kPhase))};
+  return {receives && frame.option("any_source") ? constants.any_source : static_cast<int>(peer),
+          receives && frame.option("any_tag") ? constants.any_tag : static_cast<int>(tag),
+          static_cast<int>(frame.option("phase"))};
 }
 
 std::span<const Span> operand_spans(const Frame& frame, std::size_t count) {
@@ -128,7 +126,7 @@ void sendrecv(const Frame& frame) {
   require(frame.num_args() >= 4, "peers and tags");
   Envelope to = envelope_at(frame, frame.num_args() - 4, Transfer::kSend);
   Envelope from = envelope_at(frame, frame.num_args() - 2, Transfer::kReceive);
-  const std::span<const Span> sent = operand_spans(frame, frame.parameter(kNumSent));
+  const std::span<const Span> sent = operand_spans(frame, frame.option("num_sent"));
   const std::span<const Span> received = result_spans(frame);
   // A message of integers alone has no derivative, and neither end expects one.
   if (to.phase != 0 && sent.empty()) to.peer = constants.proc_null;

@@ -13,12 +13,11 @@ namespace mpijax {
 namespace {
 
 using Operation = void (*)(const Frame&);
-using Integers = ffi::Span<const std::int64_t>;
 
 std::string eager_site;
 std::atomic<std::uint64_t> failed{0};
 
-enum Header { kCommunicator, kLayout, kSignature, kParameters };
+enum Header { kCommunicator, kLayout, kSignature, kHeaderSize };
 
 void run_and_log(Operation operation, const Frame& frame) {
   const auto start = std::chrono::steady_clock::now();
@@ -35,10 +34,10 @@ void run_and_log(Operation operation, const Frame& frame) {
 // Exceptions end here: XLA takes errors as values.
 ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi::RemainingArgs args,
                    ffi::RemainingRets results, Integers header, Integers operators,
-                   std::string_view what, std::string_view site) {
+                   ffi::Dictionary options, std::string_view what, std::string_view site) {
   if (site.empty()) site = eager_site;
   try {
-    require(header.size() >= kParameters, "a header");
+    require(header.size() == kHeaderSize, "a header");
     const auto comm = registry::find(header[kCommunicator]);
     if (comm->membership.layout != header[kLayout]) {
       throw Refusal(
@@ -48,8 +47,7 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
     const Device host;
     std::optional<gpu::CudaDevice> gpu;
     if (stream) gpu.emplace(*stream);
-    const Frame frame(*comm, gpu ? *gpu : host, call, args, results,
-                      {header.begin() + kParameters, header.end()},
+    const Frame frame(*comm, gpu ? *gpu : host, call, args, results, options,
                       {operators.begin(), operators.end()});
     comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });
     return ffi::Error::Success();
@@ -68,6 +66,7 @@ auto with_arguments(Binding binding) {
       .RemainingRets()
       .template Attr<Integers>("header")
       .template Attr<Integers>("operators")
+      .template Attr<ffi::Dictionary>("options")
       .template Attr<std::string_view>("what")
       .template Attr<std::string_view>("site");
 }

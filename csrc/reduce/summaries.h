@@ -1,5 +1,5 @@
 // Records that summarise samples, and how two of them merge. Python builds them along the last
-// axis of an array (mpijax/_core/summaries.py). They are merged in double precision.
+// axis of an array (mpijax/_summaries/records.py). They are merged in double precision.
 #pragma once
 
 #include <algorithm>

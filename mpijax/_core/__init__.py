@@ -1,1 +1,1 @@
-"""The machinery under the public functions."""
+"""The paths by which pickles written with mpijax 0.1.0 name their classes."""

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from .. import collectives, p2p
-from .._core import operators, reducing
-from .._core.dispatch import public
-from .._core.envelopes import ANY_SOURCE, ANY_TAG, Status
-from .._core.mpi import MPI
-from .._core.primitive import Operation, plan_for
+from .._ops import operators
+from .._ops import reduce as reducing
+from .._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from .._primitive.eager import public
+from .._primitive.operation import Operation, plan_for
+from .._runtime.mpi import MPI
 from ..comm import CommLike, resolve
 from ..config import config, parse
 
@@ -77,7 +78,7 @@ _identity: Operation = Operation.identity(
 
 @public()
 def _allreduce_sum(x: Array, *, comm: CommLike) -> Array:
-    return reducing.reduce_with(_sum.bind, plan_for("allreduce", comm), x, "sum")
+    return reducing.reduce_with(_sum, plan_for("allreduce", comm, reducing.Reduction()), x, "sum")
 
 
 def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.leaves import PyTree, as_arrays, widened
+from .._arrays.leaves import PyTree, as_arrays, widened
 
 
 def as_chains(x: PyTree) -> PyTree:

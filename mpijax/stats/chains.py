@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks, summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree, widened
-from .._core.summaries import BoundedCount, Spread, SpreadResult, Total
+from .._arrays.leaves import PyTree, widened
+from .._primitive.eager import public
+from .._runtime import checks
+from .._summaries.merging import merge
+from .._summaries.records import BoundedCount, Spread, SpreadResult, Total
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_chains
@@ -140,5 +141,5 @@ def chain_stats(x: PyTree, *, max_lag: int | None = None, comm: CommLike = None)
         return Spread(leaf, (0, 1)), BoundedCount.of(chains * draws), mixing
 
     draws = "/".join(str(leaf.shape[1]) for leaf in jax.tree.leaves(x))
-    merged = summaries.merge("chain_stats", comm, jax.tree.map(summary, x), remark=f"draws={draws}")
+    merged = merge("chain_stats", comm, jax.tree.map(summary, x), remark=f"draws={draws}")
     return jax.tree.map(lambda leaf, parts: _finish(leaf.shape[1], *parts), x, merged)

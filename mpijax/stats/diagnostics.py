@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree, widened
+from .._arrays.leaves import PyTree, widened
+from .._primitive.eager import public
+from .._summaries.merging import merge
 from ..comm import Comm, CommLike, resolve
 from ._layout import as_chains, check_method
 from .chains import FEWEST_DRAWS, Mixing, chain_stats, halves
@@ -58,7 +58,7 @@ def _worst(name: str, series: Series, x: Array, comm: Comm) -> Array:
 
     def of_observable(x: Array) -> Array:
         local = [Mixing.summary(each, 0 if name == "rhat" else None) for each in series(x, comm)]
-        merged = summaries.merge(name, comm, local, remark=f"draws={draws}")
+        merged = merge(name, comm, local, remark=f"draws={draws}")
         return jnp.stack([(m.r_hat if name == "rhat" else m.ess)(draws // 2) for m in merged])
 
     parts = jnp.stack([x.real, x.imag] if jnp.iscomplexobj(x) else [x], axis=-1)

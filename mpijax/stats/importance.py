@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree, widened
-from .._core.samples import as_mask
-from .._core.summaries import Spread, SpreadResult
+from .._arrays.leaves import PyTree, widened
+from .._primitive.eager import public
+from .._summaries.merging import merge
+from .._summaries.records import Spread, SpreadResult
+from .._summaries.samples import as_mask
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_log_weights, as_rows, per_row
@@ -77,7 +77,7 @@ def importance_stats(
 
     counted = None if mask is None else mask.astype(w.dtype)
     local = Spread(w, (0,), counted, value_shift=shift), jax.tree.map(weighted, values)
-    weights, merged = summaries.merge("importance_stats", comm, local)
+    weights, merged = merge("importance_stats", comm, local)
 
     weightless = weights.mean == 0
     level = jnp.where(weightless, 1, weights.mean)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core import summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree, as_arrays, widened
-from .._core.summaries import Count, Spread
+from .._arrays.leaves import PyTree, as_arrays, widened
+from .._primitive.eager import public
+from .._summaries.merging import merge
+from .._summaries.records import Count, Spread
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_rows, per_row
@@ -116,7 +116,7 @@ class Moments:
     def allreduce(self, *, comm: CommLike = None) -> "Moments":
         """Of all ranks' samples, in one collective."""
         local = self._count, _each(_Running.summary, self._running)
-        count, merged = summaries.merge("Moments.allreduce", comm, local)
+        count, merged = merge("Moments.allreduce", comm, local)
         return Moments(
             count,
             _each(lambda _, m: _Running.of(m.weight, m.mean, m.variance), self._running, merged),

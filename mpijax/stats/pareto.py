@@ -6,16 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks, summaries
-from .._core.dispatch import public
-from .._core.plan import Bound
-from .._core.summaries import BoundedCount
+from .._ops.reduce import CountErrors
+from .._primitive.eager import public
+from .._runtime import checks
+from .._summaries.merging import merge
+from .._summaries.records import BoundedCount
 from ..collectives import allgather
 from ..comm import CommLike, resolve
 from ..logspace import log_softmax
 from ._layout import as_log_weights
 
 _SHORTEST_TAIL = 5
+_ERRORS = CountErrors(
+    if_limit_is_zero="r_eff must be positive",
+    if_above_limit="max_tail is too small for {} weights; it must be at least "
+    "min(n / 5, 3 * sqrt(n / r_eff))",
+)
 
 
 def _fit(excess: Array, in_tail: Array) -> tuple[Array, Array]:
@@ -76,7 +82,7 @@ def psis(
 
     most = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * max_tail**2 / 9)
     count = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, most, 0))
-    n = summaries.merge("psis", comm, count, bound=Bound.TAIL).astype(log_w.dtype)
+    n = merge("psis", comm, count, count_errors=_ERRORS).astype(log_w.dtype)
     tail_length = jnp.minimum(
         jnp.ceil(jnp.minimum(n / 5, 3 * jnp.sqrt(n / r_eff))).astype(int), max_tail
     )

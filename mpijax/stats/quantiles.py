@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core import ordering, summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree, float_dtype, widened
-from .._core.samples import Axis, Samples, samples_of
-from .._core.summaries import BoundedCount, Total
+from .._arrays import sort_keys
+from .._arrays.leaves import PyTree, float_dtype, widened
+from .._primitive.eager import public
+from .._summaries.merging import merge
+from .._summaries.records import BoundedCount, Total
+from .._summaries.samples import Axis, Samples, samples_of
 from ..collectives import allgather, allreduce
 from ..comm import Comm, CommLike, resolve
 from ..reductions import mean
@@ -21,9 +22,7 @@ from ..reductions import mean
 
 def _census(name: str, x: Array, comm: Comm) -> tuple[Array, Array]:
     """The number of samples on all ranks, and whether one is NaN."""
-    count, has_nan = summaries.merge(
-        name, comm, (BoundedCount.of(len(x)), Total(jnp.isnan(x).any()))
-    )
+    count, has_nan = merge(name, comm, (BoundedCount.of(len(x)), Total(jnp.isnan(x).any())))
     return count.as_integer(), has_nan
 
 
@@ -35,7 +34,7 @@ def _capped(keys: Array, length: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _select(x: Array, positions: Array, comm: Comm) -> Array:
     """The values at these positions of the sorted samples, found one bit at a time."""
-    keys = _capped(jnp.sort(ordering.to_key(x), stable=False), 1)
+    keys = _capped(jnp.sort(sort_keys.to_key(x), stable=False), 1)
     bits = 8 * keys.dtype.itemsize
 
     def try_bit(i: Array, found: Array) -> Array:
@@ -46,7 +45,7 @@ def _select(x: Array, positions: Array, comm: Comm) -> Array:
     found = lax.fori_loop(
         jnp.int32(0), jnp.int32(bits), try_bit, jnp.zeros(positions.shape, keys.dtype)
     )
-    return ordering.from_key(found, x.dtype)
+    return sort_keys.from_key(found, x.dtype)
 
 
 @_select.defjvp
@@ -109,7 +108,7 @@ def normal_scores(chains: Array, comm: Comm) -> Array:
     count, has_nan = _census("normal scores", x, comm)
     block = min(max(4 * chains.shape[1], 256), 2**14)  # the same on all ranks
     own_rounds = -(-len(x) // block)
-    keys, order = lax.sort_key_val(ordering.to_key(x), jnp.arange(len(x)), is_stable=False)
+    keys, order = lax.sort_key_val(sort_keys.to_key(x), jnp.arange(len(x)), is_stable=False)
     padded = _capped(keys, block)
     unsigned = jnp.dtype(f"uint{8 * count.dtype.itemsize}")
 

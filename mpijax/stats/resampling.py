@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core import summaries
-from .._core.dispatch import public
-from .._core.leaves import PyTree
-from .._core.plan import Bound
-from .._core.summaries import BoundedCount, rescale
+from .._arrays.leaves import PyTree
+from .._ops.reduce import CountErrors
+from .._primitive.eager import public
+from .._summaries.merging import merge
+from .._summaries.records import BoundedCount, rescale
 from ..collectives import allgather, allreduce
 from ..comm import Comm, CommLike, resolve
 from ..ragged import alltoallv
@@ -24,6 +24,7 @@ from ._layout import as_log_weights, as_rows, check_method
 from .importance import scaled_weights
 
 _TICKETS = 2**30  # that a multinomial draw chooses from
+_ERRORS = CountErrors(if_limit_is_zero="log_w has a NaN or +inf, or is -inf on all ranks")
 
 
 class Position(NamedTuple):
@@ -93,7 +94,7 @@ def _multinomial_ends(key: Array, w: Array, totals: Array, comm: Comm) -> tuple[
 
 
 def _rows(x: Array, index: Array) -> Array:
-    """``x[index]``. Without rows it gives zeros that depend on ``x``, for the backward pass."""
+    """``x[index]``. Without rows it gives zeros that are tied to ``x``; see anchors.py."""
     if len(x) and len(index):
         return x[index]
     if not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -150,7 +151,7 @@ def resample(
     units = rescale(shifts, shifts.max())
     w, totals = w * units[comm.rank], totals * units
     most = jnp.where(totals.sum() > 0, jnp.inf, 0)
-    count = summaries.merge("resample", comm, BoundedCount.of(len(w), most), bound=Bound.WEIGHTS)
+    count = merge("resample", comm, BoundedCount.of(len(w), most), count_errors=_ERRORS)
 
     if method == "multinomial":
         start, ends = _multinomial_ends(keys[0], w, totals, comm)

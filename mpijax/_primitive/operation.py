@@ -1,4 +1,7 @@
-"""The one mechanism behind every operation: effect, lowering, JVP, transpose and batching."""
+"""The one mechanism behind every operation: effect, lowering, JVP, transpose and batching.
+
+anchors.py explains the anchors, and why zeros are sent.
+"""
 
 import dataclasses
 import functools
@@ -9,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
-from ..comm import CommLike, resolve
-from . import checks, dispatch, lowering
-from .jax_internals import EFFECT, num_devices, pass_token, register_batching
-from .leaves import Leaves, PyTree, is_inexact
-from .plan import Phase, Plan
+from .._arrays.leaves import Leaves, PyTree, is_inexact
+from .._jax.private import EFFECT, num_devices, pass_token
+from .._runtime.communicator import CommLike, resolve
+from . import eager, lowering
+from .anchors import anchor_of, tie
+from .plan import NO_OPTIONS, Options, Phase, Plan
 
 Arrays = Sequence[Array]
 Shape = tuple[int, ...]
@@ -30,20 +34,9 @@ def _check_one_device(count: int) -> None:
         )
 
 
-def plan_for(name: str, comm: CommLike, **options: Any) -> Plan:
+def plan_for(name: str, comm: CommLike, options: Options = NO_OPTIONS, **fields: Any) -> Plan:
     _check_one_device(jax.sharding.get_abstract_mesh().size)
-    comm = resolve(comm)
-    if "root" in options:
-        options["root"] = checks.member(options["root"], "root", comm.size)
-    return Plan(name, comm, dispatch.site(), **options)
-
-
-def tie(arrays: Arrays, empties: Arrays) -> list[Array]:
-    """The same values, the first of which now depends on the empty arrays. XLA drops the sum."""
-    tied = list(arrays)
-    for empty in empties if tied else ():
-        tied[0] = tied[0] + jnp.sum(empty).real.astype(tied[0].dtype)
-    return tied
+    return Plan(name, resolve(comm), eager.site(), options, **fields)
 
 
 class Forward(NamedTuple):
@@ -59,7 +52,7 @@ class Operation:
     """A primitive, and the FFI target ``mpijax_<name>``.
 
     Its operands are the leaves and then the controls: integers such as peers, tags and counts. Its
-    results are one for each leaf after the first ``plan.num_sent``, and then the reports.
+    results are one for each leaf after the first ``plan.options.num_sent``, and then the reports.
     """
 
     name: str
@@ -71,19 +64,19 @@ class Operation:
     linearise: Callable[["Operation", Plan, Arrays, Arrays, Arrays], Arrays] | None = None
     # Why this call has no derivative, if it has none.
     refusal: Callable[[Plan], str | None] = lambda plan: None
-    # The integers that the handler needs.
-    parameters: Callable[[Plan], Sequence[int]] = lambda plan: ()
     num_controls: int = 0
     reports: Callable[[Plan], Sequence[Any]] = lambda plan: ()
     # Whether the first axis of a leaf counts rows, of which ranks may have different numbers.
     by_rows: bool = False
     # Whether vmap batches all leaves if any is batched: both ends of a message must agree.
     batch_together: bool = False
+    # Whether leaf i is only a stand-in for the shape of a result.
+    stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     @staticmethod
     def identity(name: str, transpose: Callable[[Plan, Arrays, Forward], Arrays]) -> "Operation":
-        """It sends nothing, but has the effect, so that no rank drops its transpose as unused."""
+        """An operation that sends nothing, and whose transpose is kept like any other call."""
         return Operation(
             name, transpose=transpose, lower=lambda _, ctx, leaves, token, plan: (leaves, token)
         )
@@ -96,20 +89,15 @@ class Operation:
         mlir.register_lowering(primitive, self._lower)
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
-        register_batching(primitive, self._batch)
+        # Unlike a plain batching rule, this kind is also called when no operand is batched.
+        batching.fancy_primitive_batchers[primitive] = self._batch
 
     def bind(self, plan: Plan, operands: Arrays, anchor: Arrays = ()) -> list[Array]:
         return list(self._primitive.bind(*operands, *anchor, plan=plan, anchored=bool(anchor)))
 
     def bind_tangents(self, plan: Plan, operands: Arrays, values: Arrays) -> list[Array]:
-        """The call that carries the tangents of one that gave ``values``.
-
-        It is anchored to them by an empty array. Otherwise a rank whose tangents or cotangents
-        happen to be constant would stay out when the derivative is differentiated in turn.
-        """
-        empties = [lax.slice(x.ravel(), [0], [0]).real.astype(jnp.float32) for x in values]
-        anchor = [lax.concatenate(empties, 0)] if empties else []
-        return self.bind(plan.replace(phase=Phase.TANGENT), operands, anchor)
+        """The call that carries the tangents of one that gave ``values``."""
+        return self.bind(plan.replace(phase=Phase.TANGENT), operands, anchor_of(values))
 
     def __call__(self, plan: Plan, tree: PyTree) -> PyTree:
         leaves = Leaves(tree)
@@ -127,7 +115,7 @@ class Operation:
             {"operands": operands[: len(operands) - anchored]},
         )
         with jax.disable_jit(False):
-            return dispatch.run_now(self.bind, plan.comm, static, arguments, plan.site)
+            return eager.run_now(self.bind, plan.comm, static, arguments, plan.site)
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         _check_one_device(num_devices(ctx))
@@ -138,7 +126,7 @@ class Operation:
         return results
 
     def _abstract_eval(self, *avals: Any, plan: Plan, anchored: bool) -> tuple[list[Any], set[Any]]:
-        results = self._split(avals, anchored)[0][plan.num_sent :]
+        results = self._split(avals, anchored)[0][plan.options.num_sent :]
         if self.shape:
             results = [
                 jax.core.ShapedArray(self.shape(plan, a.shape), a.dtype, weak_type=a.weak_type)
@@ -153,9 +141,8 @@ class Operation:
             raise TypeError(f"mpijax: {plan.name} cannot be differentiated: {reason}")
         leaves, controls, anchor = self._split([jnp.asarray(x) for x in primals], anchored)
         results = self.bind(plan, leaves + controls, anchor)
-        # Zero tangents travel too: another rank's may not be zero.
         moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
-        answered = [i - plan.num_sent for i in moving if i >= plan.num_sent]
+        answered = [i - plan.options.num_sent for i in moving if i >= plan.options.num_sent]
         dots = [ad.instantiate_zeros(tangents[i]) for i in moving]
         dots = tie(dots, [ad.instantiate_zeros(dot) for dot in self._split(tangents, anchored)[2]])
         plan, inputs, outputs = (
@@ -180,8 +167,9 @@ class Operation:
         leaves, controls, anchor = self._split(operands, anchored)
         linear = [ad.is_undefined_primal(leaf) for leaf in leaves]
         avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in leaves]
-        # A rank whose cotangents are zero still takes part.
-        dense = [ad.instantiate_zeros(ct) for ct in cotangents[: len(leaves) - plan.num_sent]]
+        dense = [
+            ad.instantiate_zeros(ct) for ct in cotangents[: len(leaves) - plan.options.num_sent]
+        ]
         phase = Phase.TANGENT if plan.phase == Phase.COTANGENT else Phase.COTANGENT
         known = [x for x in anchor if not ad.is_undefined_primal(x)]
         results = self.transpose(
@@ -222,5 +210,7 @@ class Operation:
         for i, axis in enumerate(leaf_axes):
             if batched[i]:
                 leaves[i] = lanes_at(leaves[i], axis, position)
-        result_axes = [position if is_batched else None for is_batched in batched[plan.num_sent :]]
+        result_axes = [
+            position if is_batched else None for is_batched in batched[plan.options.num_sent :]
+        ]
         return bind(leaves + controls), result_axes + [None] * len(self.reports(plan))

@@ -1,13 +1,15 @@
-"""The named operators of reductions: which dtypes they take, and their identities."""
+"""The operators of reductions: named ones, with their dtypes and identities, and functions."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .leaves import is_key
-from .mpi import MPI
+from .._arrays.leaves import is_key
+from .._runtime.mpi import MPI
 
 # Logical operators run as bitwise ones on booleans.
 LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
@@ -54,3 +56,22 @@ def identity(op: str, dtype: Any) -> np.ndarray:
         in_both_parts = jnp.issubdtype(dtype, jnp.complexfloating) and op != "logaddexp"
         return np.array(complex(end, end) if in_both_parts else end, dtype)
     return np.array({"prod": 1, "land": 1, "band": -1}.get(op, 0)).astype(dtype)
+
+
+def is_function(op: Any) -> bool:
+    return callable(op) and not isinstance(op, MPI.Op)
+
+
+def fold(op: Callable[[Array, Array], Array], rows: Array) -> Array:
+    """Folds the rows, which are the ranks' arrays, from the first to the last."""
+
+    def step(total: Array, row: Array) -> tuple[Array, None]:
+        result = op(total, row)
+        if jax.typeof(result).update(weak_type=False) != jax.typeof(row).update(weak_type=False):
+            raise TypeError(
+                f"mpijax: op must keep the shape and dtype of its arguments, but turned "
+                f"{jax.typeof(row)} into {jax.typeof(result)}"
+            )
+        return result, None
+
+    return jax.lax.scan(step, rows[0], rows[1:])[0] if len(rows) > 1 else rows[0]

@@ -1,18 +1,23 @@
-"""Ends the whole job when one rank fails.
+"""Starts a rank, and ends the whole job when one rank fails."""
 
-Left alone, that rank would wait in MPI_Finalize for ranks that are waiting for it.
-"""
-
+import atexit
 import ctypes
 import functools
 import gc
+import re
+import signal
 import sys
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
+import jax
+import jaxlib
+
 from .. import _native
-from ..config import config
+from . import communicator, mpi, placement, queue
 from .mpi import MPI
+from .settings import Config, config
 
 _status = 0
 
@@ -79,3 +84,52 @@ def install() -> None:
     if MPI.COMM_WORLD.size > 1:
         _watch_exceptions()
         _watch_exit_status()
+
+
+def _check_jaxlib() -> None:
+    """A handler that is too new for jaxlib would take the whole CPU back end down."""
+    header = Path(jaxlib.__file__).parent / "include/xla/ffi/api/c_api.h"
+    if not header.exists():
+        return
+    found = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header.read_text())
+    if tuple(map(int, found)) < _native.ffi_version():
+        raise ImportError(
+            f"mpijax was built for XLA's FFI {'.'.join(map(str, _native.ffi_version()))}, but "
+            f"jaxlib {jaxlib.__version__} has only {'.'.join(found)}. Upgrade jax and jaxlib, or "
+            "rebuild mpijax against this jaxlib."
+        )
+
+
+def _finish_work() -> None:
+    abort_if_failed()
+    queue.drain()
+    for request in _native.abandon_requests():
+        print(f"mpijax: rank {communicator.rank()} never waited for {request}", file=sys.stderr)
+    _native.forget_gpu_routes()  # NCCL must go before CUDA does
+    _native.leave()
+
+
+def _before_finalize(*_: Any) -> None:
+    _finish_work()
+    communicator.release_all()
+
+
+def start() -> None:
+    """Collective."""
+    mpi.check_environment()
+    mpi.bind()
+    install()
+    atexit.register(abort_if_failed)
+    _check_jaxlib()
+    for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
+        for name, handler in _native.targets(cuda=platform == "CUDA").items():
+            jax.ffi.register_ffi_target(name, handler, platform=platform)
+    # A program that handles Ctrl-C itself may want to go on communicating.
+    _native.start_watchdog(
+        MPI.COMM_WORLD.rank, signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    communicator.open_world(*communicator.watched("import mpijax", placement.join_job))
+    Config._change = communicator.change_setting
+    atexit.register(_finish_work)
+    # MPI_Finalize begins by deleting the attributes of COMM_SELF.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)

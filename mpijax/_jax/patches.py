@@ -1,58 +1,13 @@
-"""Everything that mpijax needs from JAX's private modules."""
+"""The changes that mpijax makes to JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from jax._src import core, dispatch, effects, xla_bridge
-from jax._src.interpreters import batching, mlir, pxla
+from jax._src import dispatch
+from jax._src.interpreters import batching, pxla
 from jax._src.lax.control_flow import conditionals, loops
 
-
-class Communication(effects.Effect):
-    """The ordered effect that keeps calls in program order, and keeps unused ones alive."""
-
-    def __repr__(self) -> str:
-        return "MPI"
-
-
-EFFECT = Communication()
-
-for _allowed in (
-    effects.ordered_effects,
-    effects.shardable_ordered_effects,  # so that our own refusal, with its advice, comes first
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-    # Or a differentiated scan drops a call whose result one rank ignores.
-    effects.partial_eval_kept_effects,
-):
-    _allowed.add_type(Communication)
-
-is_eager: Callable[[], bool] = core.trace_state_clean
-backends_are_initialized = xla_bridge.backends_are_initialized
-eval_jaxpr = core.eval_jaxpr
-TOKEN = core.abstract_token
-
-
-def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """``rule(axis_data, operands, axes, **params)`` is called for unbatched operands too."""
-    batching.fancy_primitive_batchers[primitive] = rule
-
-
-def lower_with_new_token(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    inner = ctx.replace(tokens_in=mlir.TokenSet.create([EFFECT]), tokens_out=None)
-    return mlir.lower_fun(function)(inner, *operands)
-
-
-def num_devices(ctx: Any) -> int:
-    """On how many devices the program that is being lowered will run."""
-    context = ctx.module_context.axis_context
-    return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
-
-
-def pass_token(ctx: Any, token: Any) -> None:
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+from .private import EFFECT
 
 
 def observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) -> None:
@@ -72,12 +27,6 @@ def observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) 
 
     tokens.get_token_input = get_token_input  # type: ignore[method-assign, assignment]
     tokens.set_token_result = set_token_result  # type: ignore[method-assign, assignment]
-
-
-def forget_tokens() -> None:
-    """Drops this thread's tokens. That of a failed call would fail every later call."""
-    dispatch.runtime_tokens.current_tokens.pop(EFFECT, None)
-    dispatch.runtime_tokens.output_runtime_tokens.clear()
 
 
 def _keep_calls_inside_scans() -> None:

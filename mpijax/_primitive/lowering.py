@@ -2,32 +2,35 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 from jax.extend.mlir import ir
 
-from .. import _native
-from .jax_internals import TOKEN
+from .._jax.private import TOKEN
 from .plan import Phase, Plan
 
-if TYPE_CHECKING:
-    from .primitive import Operation
-
-_OPERATOR_CODES = {name: code for code, name in enumerate(_native.operator_names())}
 _PHASES = {Phase.VALUE: "", Phase.TANGENT: "tangent of ", Phase.COTANGENT: "backward pass of "}
 
 
-def describe(operation: "Operation", plan: Plan, avals: Sequence[Any]) -> str:
+class Target(Protocol):
+    """What lowering needs to know of an ``Operation``."""
+
+    name: str
+    by_rows: bool
+    shape: Any
+    stands_in: Any
+
+
+def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
     """The call in words. Its hash is the signature that the ranks compare."""
     parts = []
     for i, (label, aval) in enumerate(zip(plan.labels, avals, strict=False)):
-        stands_in = operation.batch_together and (i >= plan.num_sent or operation.name == "irecv")
-        shape = aval.shape[:-1] if stands_in else aval.shape[operation.by_rows :]
+        shape = aval.shape[:-1] if operation.stands_in(plan, i) else aval.shape[operation.by_rows :]
         parts.append(f"{label} {aval.dtype}{list(shape)}".strip())
     if operation.by_rows:
         parts = [f"rows of {', '.join(parts)}"]
-    parts += plan.options()
+    parts += plan.shared()
     plain = plan.name in (operation.name, f"{operation.name}v", "send", "recv")
     through = "" if plain else f" by {operation.name}"
     return f"{_PHASES[plan.phase]}{plan.name}{through}({', '.join(parts)})"
@@ -41,27 +44,39 @@ def _integers(values: Sequence[int]) -> Any:
     return ir.DenseI64ArrayAttr.get([int(value) for value in values])
 
 
-def _aliases(avals: Sequence[Any]) -> dict[int, int]:
-    """For an operand that is still needed XLA adds a copy, which takes a millisecond to compile.
+def _attribute(value: int | str | Sequence[int]) -> Any:
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, int):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
+    return _integers(value)
 
-    So among many leaves the small ones are not aliased, and the handler copies them.
+
+def _aliases(avals: Sequence[Any]) -> dict[int, int]:
+    """Which operands share their memory with their results.
+
+    Where such an operand is still needed, XLA adds a copy that takes a millisecond to compile. So
+    among many leaves the small ones are not aliased, and the handler copies them.
     """
     few = len(avals) <= 128
     return {i: i for i, aval in enumerate(avals) if few or aval.size * aval.dtype.itemsize > 4096}
 
 
 def lower(
-    operation: "Operation", ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
+    operation: Target, ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
 ) -> tuple[Sequence[Any], Any]:
     what = describe(operation, plan, ctx.avals_in)
-    header = [plan.comm._id, plan.comm._layout, signature(what), *operation.parameters(plan)]
+    header = [plan.comm._id, plan.comm._layout, signature(what)]
+    options = plan.options.attributes(plan)
+    operators = options.pop("operators", ())
     rule = jax.ffi.ffi_lowering(
         f"mpijax_{operation.name}",
         has_side_effect=True,
         operand_output_aliases={} if operation.shape else _aliases(ctx.avals_in),
         backend_config={
             "header": _integers(header),
-            "operators": _integers([_OPERATOR_CODES[op] for op in plan.ops]),
+            "operators": _integers(operators),
+            "options": ir.DictAttr.get({name: _attribute(v) for name, v in options.items() if v}),
             "what": ir.StringAttr.get(what),
             "site": ir.StringAttr.get(plan.site),
         },

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from .. import _native
-from . import jax_internals
+from .._jax import patches, private
 
 _LONGEST = 32
 
@@ -37,7 +37,7 @@ def claim() -> None:
             )
         _owner = thread
     drain()
-    jax_internals.forget_tokens()
+    private.forget_tokens()
 
 
 def release() -> None:
@@ -53,7 +53,7 @@ def _failure_of(marker: Any) -> Exception | None:
     try:
         marker.block_until_ready()
     except jax.errors.JaxRuntimeError as error:
-        jax_internals.forget_tokens()
+        private.forget_tokens()
         return error
     return None
 
@@ -107,4 +107,4 @@ def join() -> None:
         drain()
 
 
-jax_internals.observe_jit_calls(before=take_turn, after=dispatched)
+patches.observe_jit_calls(before=take_turn, after=dispatched)

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..comm import CommLike
-from . import checks, summaries
-from .leaves import PyTree, as_arrays, is_key
-from .summaries import Axes
+from .._arrays.leaves import PyTree, as_arrays, is_key
+from .._runtime import checks
+from .._runtime.communicator import CommLike
+from .merging import merge
+from .records import Axes, Count
 
 Axis: TypeAlias = int | Sequence[int] | None
 
@@ -57,7 +58,7 @@ class Samples:
     weights: Any = None
 
     def masked(self, x: Array, fill: Any) -> Array:
-        # `x` comes first: for empty input jnp.where returns its first branch.
+        # For empty input jnp.where returns its first branch, so that has to be `x`.
         return x if self.where is None else jnp.where(self.where, x, fill)
 
     def flattened(self) -> Array:
@@ -66,8 +67,8 @@ class Samples:
         x = jnp.moveaxis(self.x, self.axes, range(kept, self.x.ndim))
         return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
 
-    def count(self) -> summaries.Count:
-        return summaries.Count.of(self.x.shape, self.axes, self.where)
+    def count(self) -> Count:
+        return Count.of(self.x.shape, self.axes, self.where)
 
     def shaped(self, result: Array) -> Array:
         return jnp.expand_dims(result, self.axes) if self.keepdims else result
@@ -104,5 +105,5 @@ def summarise(
     **options: Any,
 ) -> PyTree:
     """Summarises each leaf, merges all summaries in one collective, and finishes each leaf."""
-    merged = summaries.merge(name, comm, jax.tree.map(summary, samples), **options)
+    merged = merge(name, comm, jax.tree.map(summary, samples), **options)
     return jax.tree.map(lambda s, result: s.shaped(finish(s, result)), samples, merged)

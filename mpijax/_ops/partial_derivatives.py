@@ -12,13 +12,13 @@ def ties(x: Array, extreme: Array) -> Array:
     return found.astype(jnp.promote_types(x.real.dtype, jnp.float32))
 
 
-def slopes(
+def partial_derivatives(
     op: str,
     operands: Sequence[Array],
     results: Sequence[Array],
     count: Callable[[list[Array]], Sequence[Array]],
 ) -> list[Array]:
-    """``count`` adds up over everything that was reduced, so that ties share equally."""
+    """Ties share equally, so ``count`` must add up its arrays over all that was reduced."""
     pairs = list(zip(operands, results, strict=True))
     if op == "logaddexp":  # with no weight anywhere the slope is 0, not NaN
         return [jnp.exp(x - jnp.where(jnp.isneginf(y.real), 0, y)) for x, y in pairs]

@@ -1,0 +1,1 @@
+"""Pytrees and arrays, as they are before and after they travel."""

@@ -1,0 +1,1 @@
+"""The primitives, in families: each with its options, shape rules and transposes."""

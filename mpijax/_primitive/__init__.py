@@ -1,0 +1,1 @@
+"""The mechanism that makes a call a JAX primitive."""

@@ -1,0 +1,1 @@
+"""MPI, the settings, communicators, and the life of a rank."""

@@ -1,0 +1,259 @@
+"""Communicators."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+import jax
+
+from .. import _native
+from .._jax.private import is_eager
+from . import call_sites, checks, queue
+from .mpi import MPI, handle
+from .placement import Placement
+from .settings import SETTINGS, config
+
+T = TypeVar("T")
+
+
+def watched(what: str, blocking: Callable[[], T]) -> T:
+    """Runs a blocking mpi4py call under the watchdog."""
+    results = []
+    _native.watch(what, call_sites.caller(), lambda: results.append(blocking()))
+    return results[0]
+
+
+@jax.tree_util.register_static
+class Comm:
+    """A group of ranks that communicate.
+
+    ``Comm(mpi4py_comm)`` is collective, and makes a private duplicate. A ``Comm`` compares by
+    identity, and can be passed to a jitted function as an ordinary or a static argument.
+
+    Attributes:
+        rank: This process's number in the group.
+        size: The number of ranks.
+        local_rank: This process's number among the group's ranks on its node.
+        mpi: The mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
+    """
+
+    rank: int
+    size: int
+    local_rank: int
+    mpi: MPI.Intracomm
+    _id: int
+
+    def __init__(self, mpi4py_comm: "MPI.Intracomm | Comm") -> None:
+        parent = mpi4py_comm.mpi if isinstance(mpi4py_comm, Comm) else mpi4py_comm
+        _check_mpi4py(parent)
+        _wait_outside_trace("Comm()")
+        self._adopt(watched("Comm()", parent.Dup))
+
+    def _register(self, mpi: MPI.Intracomm) -> Self:
+        """Communicates nothing. The entry lasts as long as the MPI communicator."""
+        self.mpi, self.rank, self.size = mpi, mpi.rank, mpi.size
+        group = mpi.Get_group()
+        self._members = group.Translate_ranks(None, _world_group)
+        group.Free()
+        nodes = [-1 if m == MPI.UNDEFINED else placements[m].node for m in self._members]
+        self.local_rank = nodes[: self.rank].count(nodes[self.rank])
+        self._layout = zlib.crc32(repr((self.rank, self._members)).encode())
+        self._programs: dict[Any, Any] = {}  # compiled eager calls
+        self._id = _native.add_communicator(
+            handle(mpi), self.rank, self._members, nodes, self._layout
+        )
+        _live[self._id] = self
+        mpi.Set_attr(_WRAPPER, self)
+        return self
+
+    def _adopt(self, mpi: MPI.Intracomm) -> Self:
+        mpi.Set_errhandler(MPI.ERRORS_RETURN)
+        self._register(mpi)._meet("Comm()")
+        return self
+
+    def _release(self) -> None:
+        if self._id in _live:
+            queue.drain()
+            del _live[self._id]
+            self._programs.clear()
+            _native.remove_communicator(self._id)
+
+    def _meet(self, what: str) -> None:
+        """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
+        _wait_outside_trace(what)
+        _native.meet(resolve(self)._id, what, call_sites.caller())
+
+    def _split(self, what: str, color: int | None, key: int) -> "Comm | None":
+        self._meet(what)
+        mpi = watched(what, lambda: self.mpi.Split(MPI.UNDEFINED if color is None else color, key))
+        return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi))
+
+    def split(self, color: int | None, key: int = 0) -> "Comm | None":
+        """Collective. Groups the ranks of equal ``color``, ordered by ``key`` and then by rank.
+
+        A rank whose ``color`` is None joins no group, and gets None.
+        """
+        if color is not None:
+            color = checks.within(color, "color", 0, 2**31)
+        return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31))
+
+    def group(self, ranks: Sequence[int]) -> "Comm | None":
+        """Collective, with the same ``ranks`` everywhere. New rank i is ``ranks[i]``.
+
+        The other ranks get None.
+        """
+        ranks = [checks.member(rank, "ranks", self.size) for rank in ranks]
+        if len(set(ranks)) != len(ranks):
+            raise ValueError(f"mpijax: ranks={ranks} names a rank twice")
+        color, key = (0, ranks.index(self.rank)) if self.rank in ranks else (None, 0)
+        return self._split(f"group({ranks})", color, key)
+
+    @property
+    def transport(self) -> str:
+        """What carries this communicator's collectives on the host, such as "shm" or "mpi"."""
+        return _native.route(resolve(self)._id)
+
+    def to_world(self, rank: int) -> int:
+        """The world rank of this communicator's ``rank``."""
+        return self._members[checks.member(rank, "rank", self.size)]
+
+    def from_world(self, rank: int) -> int | None:
+        """This communicator's rank for the world's ``rank``, or None if that is no member."""
+        rank = checks.member(rank, "rank", _world.size)
+        return self._members.index(rank) if rank in self._members else None
+
+    def free(self) -> None:
+        """Collective. Releases the communicator and its shared memory. Later use is an error."""
+        if self is _world:
+            raise ValueError("mpijax: the world communicator cannot be freed")
+        if self._id not in _live:
+            return
+        _wait_outside_trace("free()")
+        if pending := _native.outstanding_requests(self._id):
+            raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
+        self.mpi.Free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Comm(id={self._id}, rank={self.rank}, size={self.size})"
+
+
+CommLike: TypeAlias = Comm | MPI.Intracomm | None
+
+
+def _wait_outside_trace(what: str) -> None:
+    if not is_eager():
+        raise RuntimeError(
+            f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
+            "alone. Call it outside, and pass the communicator in."
+        )
+    queue.drain()
+
+
+def _check_mpi4py(comm: Any) -> None:
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        raise ValueError("mpijax: comm is COMM_NULL: it has been freed, or this rank is no member")
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(
+            f"mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator, not {comm!r}"
+        )
+
+
+def resolve(comm: CommLike) -> Comm:
+    """The live communicator that a ``comm=`` argument stands for."""
+    if comm is None:
+        comm = _world
+    if not _live:
+        raise RuntimeError("mpijax: MPI has been finalized")
+    if not isinstance(comm, Comm):
+        _check_mpi4py(comm)
+        wrapper: Any = comm.Get_attr(_WRAPPER)
+        return wrapper or Comm.__new__(Comm)._register(comm)
+    if comm._id not in _live:
+        raise ValueError(f"mpijax: comm is communicator {comm._id}, which has been freed")
+    return comm
+
+
+def world() -> Comm:
+    """All ranks of the job: a private duplicate of ``MPI.COMM_WORLD``."""
+    return _world
+
+
+def rank(*, comm: CommLike = None) -> int:
+    """The rank of this process, from 0."""
+    return (_world if comm is None else resolve(comm)).rank
+
+
+def size(*, comm: CommLike = None) -> int:
+    """The number of ranks, which is 1 without a launcher."""
+    return (_world if comm is None else resolve(comm)).size
+
+
+def local_rank(*, comm: CommLike = None) -> int:
+    """The rank of this process among those on its node."""
+    return (_world if comm is None else resolve(comm)).local_rank
+
+
+def ranks_on_host() -> list[int]:
+    """The world ranks on this machine, whatever nodes are being simulated."""
+    host = placements[_world.rank].host
+    return [rank for rank, placement in enumerate(placements) if placement.host == host]
+
+
+def synchronize() -> None:
+    """Waits until all calls that this process has queued are done. It is not a barrier.
+
+    Call it before using mpi4py on a communicator that jitted code also uses, and before another
+    thread takes over the communication.
+    """
+    try:
+        queue.finish()
+        _native.check_gpu_routes()
+    finally:
+        queue.release()
+
+
+def change_setting(name: str, value: Any) -> None:
+    agree, what = SETTINGS[name].agree, f"config.{name} = ..."
+    if not agree:
+        queue.drain()
+        config._store(name, value)
+        return
+    _world._meet(what)
+    config._store(name, agree(watched(what, lambda: _world.mpi.allgather(value))))
+    _native.forget_routes()
+    _world._meet(what)
+
+
+def root_in(comm: CommLike, root: Any) -> int:
+    return checks.member(root, "root", resolve(comm).size)
+
+
+def open_world(mpi: MPI.Intracomm, everyone: list[Placement]) -> None:
+    global _world, _world_group, _WRAPPER
+    placements[:] = everyone
+    _world_group = mpi.Get_group()
+    # MPI deletes a communicator's attributes when it is freed, whoever frees it.
+    _WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
+    _world = Comm.__new__(Comm)._register(mpi)
+    _native.meet(_world._id, "import mpijax", call_sites.caller())
+
+
+def release_all() -> None:
+    for comm in list(_live.values()):
+        comm._release()
+
+
+placements: list[Placement] = []  # by world rank
+_live: dict[int, Comm] = {}
+_world: Comm
+_world_group: MPI.Group
+_WRAPPER: int

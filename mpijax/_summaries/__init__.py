@@ -1,0 +1,1 @@
+"""Records that summarise samples, and their merges across ranks."""
