@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "handlers/targets.h"
+#include "runtime/ending.h"
 #include "runtime/registry.h"
 #include "runtime/requests.h"
 #include "runtime/watchdog.h"
@@ -25,6 +26,8 @@ NB_MODULE(_native, m) {
       .def_rw("check", &Settings::check)
       .def_rw("timeout", &Settings::timeout)
       .def_rw("warn_after", &Settings::warn_after)
+      .def_rw("exit_grace", &Settings::exit_grace)
+      .def_rw("world_rank", &Settings::world_rank)
       .def_rw("log", &Settings::log)
       .def_rw("count_limit", &Settings::count_limit)
       .def_rw("gpu_transport", &Settings::gpu_transport)
@@ -77,11 +80,13 @@ NB_MODULE(_native, m) {
       "open_presence",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks) {
         const Group node{mpi::handle(handle), rank, static_cast<int>(world_ranks.size())};
-        presence::open(node, std::move(world_ranks));
+        return presence::open(node, std::move(world_ranks));
       },
       "handle"_a, "rank"_a, "world_ranks"_a, without_gil);
-  m.def("leave", &presence::leave);
-  m.def("start_watchdog", &watchdog::start, "world_rank"_a, "watch_ctrl_c"_a);
+  m.def("start_watchdog", &watchdog::start);
+  m.def("set_joining", &watchdog::set_joining, "joining"_a);
+  m.def("hook_ctrl_c", &watchdog::hook_ctrl_c);
+  m.def("set_interrupted", &watchdog::set_interrupted, "interrupted"_a);
   m.def(
       "watch",
       [](std::string_view what, std::string_view site, nb::typed<nb::callable, void()> blocking) {
@@ -89,8 +94,26 @@ NB_MODULE(_native, m) {
         blocking();
       },
       "what"_a, "site"_a, "blocking"_a);
-  m.def("abort_job", &watchdog::abort_job, "status"_a, without_gil);
-  m.def("abort_job_after", &watchdog::abort_job_after, "seconds"_a, "status"_a);
+
+  m.def(
+      "prepare_ending",
+      [](bool finalize, bool mpi4py_finalizes) {
+        ending::prepare(finalize, mpi4py_finalizes);
+        // The last to register runs first, so this comes before mpi4py's own.
+        if (Py_AtExit(ending::after_python) != 0)
+          throw Error("Python has no room for another exit function");
+      },
+      "finalize"_a, "mpi4py_finalizes"_a);
+  m.def(
+      "join_ending",
+      [](std::int64_t handle, bool sees_everyone) {
+        ending::join(mpi::handle(handle), sees_everyone);
+      },
+      "handle"_a, "sees_everyone"_a);
+  m.def("begin_ending", &ending::begin, "may_abort"_a);
+  m.def("fail", &ending::fail, "status"_a, "how"_a);
+  m.def("leave", [] { presence::advance(presence::Stage::kLeft); });
+  m.def("say_farewell", &ending::say_farewell, without_gil);
 
   m.def(
       "outstanding_requests",
@@ -116,7 +139,5 @@ NB_MODULE(_native, m) {
       without_gil);
 
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
-  m.def(
-      "route", [](std::int64_t id) { return registry::find(id)->route().name(); }, "id"_a,
-      without_gil);
+  m.def("route", [](std::int64_t id) { return registry::find(id)->route_name(); }, "id"_a);
 }

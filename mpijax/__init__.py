@@ -9,6 +9,7 @@ from . import compat, random, stats
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.sealing import jit
 from ._runtime import lifecycle as _lifecycle
+from ._runtime.lifecycle import init, is_initialized
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (
     allgather,
@@ -32,7 +33,7 @@ from .ragged import allgatherv, alltoallv, gatherv, scatterv
 from .reductions import all, any, average, cov, mean, prod, std, sum, var
 from .requests import Request, iallreduce, irecv, isend, wait_all
 
-_lifecycle.start()
+_lifecycle.on_import()
 
 __version__ = "0.1.0"
 
@@ -61,7 +62,9 @@ __all__ = [
     "gatherv",
     "grad",
     "iallreduce",
+    "init",
     "irecv",
+    "is_initialized",
     "isend",
     "jit",
     "local_rank",

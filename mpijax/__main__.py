@@ -20,6 +20,7 @@ from ._runtime.communicator import placements as _placements
 from ._runtime.mpi import MPI
 from ._runtime.placement import Placement
 
+mpijax.init()
 RANK, SIZE = mpijax.rank(), mpijax.size()
 _THREAD_LEVELS = {MPI.THREAD_SERIALIZED: "serialized", MPI.THREAD_MULTIPLE: "multiple"}
 

@@ -65,10 +65,10 @@ def value_and_grad(
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     flags = _flags(replicated, len(numbers))
     local = jax.value_and_grad(f, numbers, has_aux=has_aux)
-    size = resolve(comm).size
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
+        size = resolve(comm).size
         value, grads = local(*args, **kwargs)
         value, aux = value if has_aux else (value, None)
         shared = {i: grad for i, grad in enumerate(grads) if flags[i]}

@@ -3,6 +3,7 @@
 from ._runtime.communicator import (
     Comm,
     CommLike,
+    _world,  # noqa: F401 (a pickled world is looked up here)
     local_rank,
     rank,
     ranks_on_host,

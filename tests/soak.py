@@ -1,14 +1,16 @@
 """A seeded random program of mixed operations, with every result checked.
 
-mpiexec -n 4 python tests/soak.py --operations 1000000
+    UCX_MEM_EVENTS=no mpiexec -n 4 python tests/soak.py --operations 1000000
+
+Without that setting UCX, under MPI, keeps 150 bytes for every munmap in the process.
 """
 
 import argparse
 import random
-import re
 import time
 
 import numpy as np
+from harness.memory import MOST_BYTES_PER_CALL, growth_per_call
 
 import mpijax
 
@@ -67,11 +69,6 @@ def start_messages(x, xs, comm):
     return [(sending, None), (receiving, xs[comm.rank - 1])]
 
 
-def resident_mebibytes():
-    with open("/proc/self/status") as status:
-        return int(re.search(r"RssAnon:\s*(\d+)", status.read())[1]) / 1024
-
-
 class Program:
     def __init__(self, seed, kinds):
         self.shared, self.own = random.Random(seed), random.Random(f"{seed} {mpijax.rank()}")
@@ -106,10 +103,10 @@ class Program:
             assert np.array_equal(request.wait(), expected)
 
     def run(self, operations):
-        for _ in range(operations // 1000):
-            for kind in self.shared.choices(self.kinds, self.odds, k=1000):
-                self.step(*kind)
+        for _ in range(operations):
+            self.step(*self.shared.choices(self.kinds, self.odds)[0])
         self.drain()
+        mpijax.barrier()
 
 
 def main():
@@ -122,12 +119,11 @@ def main():
     for kind in program.kinds:
         program.step(*kind)
     program.run(args.operations // 4)
-    before = resident_mebibytes()
-    program.run(args.operations - args.operations // 4)
-    growth = float(mpijax.allreduce(resident_mebibytes() - before, "max"))
-    assert growth < 32, f"resident memory grew by {growth:.0f} MiB"
+    leak = growth_per_call(program.run, args.operations - args.operations // 4)
+    leak = float(mpijax.allreduce(leak, "max"))
+    assert leak < MOST_BYTES_PER_CALL, f"memory grows by {leak:.0f} bytes an operation"
     if mpijax.rank() == 0:
-        print(f"{args.operations} operations, resident memory flat ({growth:+.1f} MiB)")
+        print(f"{args.operations} operations, memory flat ({leak:+.1f} bytes an operation)")
 
 
 if __name__ == "__main__":

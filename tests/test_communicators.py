@@ -1,7 +1,8 @@
 """Groups, borrowed communicators and their lifetimes."""
 
+import copy
 import os
-import re
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from harness.catalogue import catalogue
 from harness.jobs import mpi, on_ranks, shm
+from harness.memory import MOST_BYTES_PER_CALL, growth_per_call
 from harness.pool import Job
 from harness.ranks import MPI, assert_close, everyones, mpijax, own
 
@@ -88,18 +90,47 @@ def test_a_freed_communicator_is_an_error(borrowed):
 
 # UCX, under MPI, would keep 150 bytes for every munmap that anything in the process makes.
 @on_ranks([Job("shm-without-ucx-hooks", 2, (("UCX_MEM_EVENTS", "no"),))])
-def test_ten_thousand_rounds_leak_nothing():
-    def usage(rounds):
+def test_making_and_freeing_communicators_leaks_nothing():
+    def cycle(rounds):
         for _ in range(rounds):
             mpijax.world().split(0).free()
-        with open("/proc/self/status") as status, open("/proc/self/maps") as maps:
-            # Not all resident memory: MPI's own shared queues are touched bit by bit.
-            resident = 1024 * int(re.search(r"RssAnon:\s*(\d+)", status.read())[1])
-            return resident, maps.read().count("/dev/shm/"), len(os.listdir("/proc/self/fd"))
 
-    before, after = usage(500), usage(10_000)
-    assert after[0] - before[0] < 2**20, (before, after)
-    assert after[1:] == before[1:]
+    def held():
+        with open("/proc/self/maps") as maps:
+            return maps.read().count("/dev/shm/"), len(os.listdir("/proc/self/fd"))
+
+    cycle(200)
+    before = held()
+    assert growth_per_call(cycle, 2500) < MOST_BYTES_PER_CALL  # more than MPICH has ids for
+    assert held() == before
+
+
+@on_ranks(shm(2))
+def test_a_communicator_holds_no_file_descriptor():
+    before = len(os.listdir("/proc/self/fd"))
+    comms = [mpijax.world().split(0) for _ in range(50)]
+    assert {comm.transport for comm in comms} == {"shm"}
+    assert len(os.listdir("/proc/self/fd")) == before
+    for comm in comms:
+        comm.free()
+
+
+@on_ranks(shm(2))
+def test_one_rank_alone_may_ask_for_the_transport():
+    with mpijax.world().split(0) as comm:
+        for setting, value, route in [("check", True, "shm"), ("shm", False, "mpi")]:
+            mpijax.config.update(setting, value)
+            assert mpijax.rank() == 1 or comm.transport == route
+            mpijax.config.update(setting, not value)
+
+
+@on_ranks(shm(2))
+def test_only_the_world_can_be_pickled():
+    assert pickle.loads(pickle.dumps({"comm": mpijax.world()}))["comm"] is mpijax.world()
+    with mpijax.world().split(0) as comm:
+        assert copy.copy(comm) is copy.deepcopy(comm) is comm
+        with pytest.raises(TypeError, match="its ranks must make it together"):
+            pickle.dumps(comm)
 
 
 @on_ranks(shm(2))

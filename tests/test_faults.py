@@ -3,74 +3,30 @@
 import os
 import re
 import signal
-import time
 
 import pytest
-from harness.launch import IS_OPEN_MPI, PRELUDE, finish, run, start, write_script
-
-both_transports = pytest.mark.parametrize("shm", [1, 0])
-
-# All ranks are warm, and then say when the fault begins.
-READY = (
-    PRELUDE
-    + """
-mpijax.barrier()
-os.write(1, f"ready {rank} {os.getpid()} {time.time()}\\n".encode())
-"""
+from harness.faults import (
+    READY,
+    both_transports,
+    fails,
+    seconds_until_ended,
+    started,
+    state_and_parent,
 )
-
-
-def fails(tmp_path, source, *, within, ranks=2, **settings):
-    outcome = run(ranks, [write_script(tmp_path, source, READY)], limit=40, **settings)
-    began = min(map(float, re.findall(r"ready \d+ \d+ (\S+)", outcome.stdout)))
-    assert outcome.status != 0, outcome.output
-    assert outcome.ended - began < within, outcome.output
-    return outcome
-
-
-def started(tmp_path, source, **settings):
-    """A running job on two ranks, and their process ids."""
-    job = start(2, [write_script(tmp_path, source, READY)], limit=40, **settings)
-    pids = dict(job.stdout.readline().split()[1:3] for _ in range(2))
-    return job, [int(pids[rank]) for rank in "01"]
+from harness.launch import QUICK, finish, run, write_script
 
 
 @pytest.mark.parametrize(
-    "fault, message, status",
+    "settings, call",
     [
-        ("1 / 0", "ZeroDivisionError: division by zero", 1),
-        ("sys.exit(3)", "rank 1 exited with status 3", 3),
-        ("raise SystemExit('no input')", "no input", 1),
+        ({}, "barrier()"),
+        ({"shm": 0}, "barrier()"),
+        ({}, "recv(0)"),
+        ({"shm_dir": "gone"}, "barrier()"),
     ],
 )
-def test_one_rank_fails_and_the_job_ends(tmp_path, fault, message, status):
-    source = f"""
-        try:
-            sys.exit(9)
-        except SystemExit as caught:
-            assert caught.code == 9
-        if rank == 1:
-            {fault}
-        time.sleep(60)
-    """
-    outcome = fails(tmp_path, source, within=5)
-    assert message in outcome.stderr
-    assert outcome.status == status
-
-
-def test_aborting_can_be_turned_off(tmp_path):
-    source = """
-        if rank == 1:
-            1 / 0
-        time.sleep(2.5)
-        print("still here", flush=True)
-    """
-    assert "still here" in fails(tmp_path, source, within=9, abort_on_error=0).stdout
-
-
-@pytest.mark.parametrize("shm, call", [(1, "barrier()"), (0, "barrier()"), (1, "recv(0)")])
-def test_a_rank_that_exits_leaves_nobody_waiting(tmp_path, shm, call):
-    outcome = fails(tmp_path, f"rank == 0 and mpijax.{call}", within=6, shm=shm)
+def test_a_rank_that_exits_leaves_nobody_waiting(tmp_path, settings, call):
+    outcome = fails(tmp_path, f"rank == 0 and mpijax.{call}", within=6, **settings)
     assert "but rank 1 exited without making the matching call" in outcome.stderr
 
 
@@ -89,11 +45,11 @@ def test_a_killed_rank_leaves_nobody_waiting_and_nothing_behind(tmp_path):
     """
     job, pids = started(tmp_path, source, shm_dir=segments, cwd=tmp_path)
     assert list(segments.iterdir()) == []
-    launcher = int(_state_and_parent(pids[1])[1])
+    launcher = int(state_and_parent(pids[1])[1])
     os.kill(launcher, signal.SIGSTOP)
     try:
         os.kill(pids[1], signal.SIGKILL)
-        seconds = _seconds_until_ended(pids)
+        seconds = seconds_until_ended(pids)
     finally:
         os.kill(launcher, signal.SIGCONT)
     assert finish(job).status != 0
@@ -126,31 +82,6 @@ def test_a_timeout_is_an_error_with_the_last_operations(tmp_path, shm, call):
     outcome = fails(tmp_path, source, within=8, shm=shm, timeout=2)
     assert re.search(r"rank 0 timed out after 2\S* s in \w+\(.*for rank 1", outcome.stderr)
     assert "allreduce(float32[5], op=sum) at job.py" in outcome.stderr
-
-
-@both_transports
-def test_ctrl_c_ends_a_blocked_job(tmp_path, shm):
-    job, pids = started(tmp_path, "time.sleep(60 * rank); mpijax.barrier()", shm=shm)
-    time.sleep(0.5)
-    os.kill(pids[0], signal.SIGINT)
-    assert _seconds_until_ended(pids) < 2
-    outcome = finish(job)
-    assert outcome.status != 0 and "interrupted" in outcome.stderr
-
-
-def _state_and_parent(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[:2]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z", None
-
-
-def _seconds_until_ended(pids):
-    began = time.time()
-    while any(_state_and_parent(pid)[0] != "Z" for pid in pids) and time.time() - began < 10:
-        time.sleep(0.02)
-    return time.time() - began
 
 
 def test_too_little_shared_memory_on_one_rank_means_mpi_on_all(tmp_path):
@@ -207,26 +138,6 @@ def test_several_devices_are_refused_with_advice(tmp_path):
     run(None, [write_script(tmp_path, source)], JAX_NUM_CPU_DEVICES=2).succeeded()
 
 
-@pytest.mark.parametrize(
-    "settings, before, message",
-    [
-        ({"shm": "perhaps"}, "", "MPIJAX_SHM is 'perhaps'; set it to 0 or 1"),
-        ({"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "", "thread level is too low"),
-        # What each process sees when the other MPI's launcher starts two of them.
-        ({"PMI_SIZE" if IS_OPEN_MPI else "OMPI_COMM_WORLD_SIZE": 2}, "", "belongs to another MPI"),
-        ({}, "import jax, jaxlib; jaxlib.__file__ = 'old/x'", "Upgrade jax and jaxlib"),
-    ],
-)
-def test_a_bad_environment_gets_one_clear_message(tmp_path, settings, before, message):
-    (header := tmp_path / "old/include/xla/ffi/api/c_api.h").parent.mkdir(parents=True)
-    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 1\n")
-    outcome = run(None, ["-c", f"{before}\nimport mpijax"], cwd=tmp_path, **settings)
-    assert outcome.status == 1
-    assert message in outcome.stderr.splitlines()[-1]
-
-
 def test_a_short_soak():
-    assert (
-        "resident memory flat"
-        in run(3, ["soak.py", "--operations", 4000], limit=120).succeeded().stdout
-    )
+    outcome = run(3, ["soak.py", "--operations", 4000], limit=120, UCX_MEM_EVENTS="no", **QUICK)
+    assert "memory flat" in outcome.succeeded().stdout

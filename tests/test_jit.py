@@ -1,6 +1,8 @@
 """mpijax.jit: jax.jit's behaviour, without its cost for effects."""
 
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -80,3 +82,36 @@ def test_a_function_compiled_ahead_of_time_runs_more_than_once():
     for jit in (jax.jit, mpijax.jit):
         compiled = jit(mpijax.allreduce).lower(1.0).compile()
         assert [compiled(x) for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
+
+
+@on_two
+def test_a_function_that_does_not_communicate_runs_in_any_thread():
+    @mpijax.jit(static_argnums=1)
+    def add(x, across):
+        return mpijax.allreduce(x) if across else x + 1
+
+    with ThreadPoolExecutor(1) as other:
+        mpijax.synchronize()
+        assert other.submit(mpijax.jit(lambda x: x + 1), 1).result() == 2
+        assert add(3, True) == 6
+        assert other.submit(add, 1, False).result() == 2
+        with pytest.raises(RuntimeError, match="cannot communicate while"):
+            other.submit(add, 1, True).result()
+
+
+@on_two
+def test_a_hand_over_keeps_the_tokens_of_other_effects():
+    seen = []
+
+    def slowly(_):
+        time.sleep(0.5)
+        seen.append(True)
+
+    total, matrix = mpijax.jit(mpijax.allreduce), jnp.ones((300, 300))
+    total(1), mpijax.synchronize()
+    jax.jit(lambda m: jax.debug.callback(slowly, m @ m))(matrix)
+    from mpijax._runtime import queue  # a real call would queue behind the callback
+
+    queue.claim()
+    jax.effects_barrier()
+    assert seen == [True]

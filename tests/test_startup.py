@@ -1,7 +1,12 @@
-"""Importing and exiting."""
+"""What the import does, and the ways to start without it."""
+
+import os
+import re
 
 import pytest
-from harness.launch import run, write_script
+from harness.jobs import on_ranks, shm
+from harness.launch import IS_OPEN_MPI, TESTS, run, write_script
+from harness.ranks import mpijax
 
 
 def test_without_a_launcher_there_is_one_rank(tmp_path):
@@ -67,3 +72,163 @@ def test_reducing_a_donated_gibibyte_needs_no_copy(tmp_path):
         assert np.asarray(x).min() == np.asarray(x).max() == 2
     """
     run(2, [write_script(tmp_path, script)]).succeeded()
+
+
+@pytest.mark.parametrize(
+    "settings, before, message",
+    [
+        ({"shm": "perhaps"}, "", "MPIJAX_SHM is 'perhaps'; set it to 0 or 1"),
+        ({"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "", "thread level is too low"),
+        # What each process sees when the other MPI's launcher starts two of them.
+        ({"PMI_SIZE" if IS_OPEN_MPI else "OMPI_COMM_WORLD_SIZE": 2}, "", "MPIJAX_CHECK_LAUNCHER=0"),
+        ({}, "import jax, jaxlib; jaxlib.__file__ = 'old/x'", "Upgrade jax and jaxlib"),
+    ],
+)
+def test_a_bad_environment_gets_one_clear_message(tmp_path, settings, before, message):
+    (header := tmp_path / "old/include/xla/ffi/api/c_api.h").parent.mkdir(parents=True)
+    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 1\n")
+    outcome = run(None, ["-c", f"{before}\nimport mpijax"], cwd=tmp_path, **settings)
+    assert outcome.status == 1
+    assert message in outcome.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "before, settings",
+    [("import mpi4py; mpi4py.rc.initialize = False", {}), ("", {"auto_init": 0})],
+)
+def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings):
+    source = f"""
+        {before}
+        import atexit, os, signal, sys, jax, pytest
+        from jax.interpreters.batching import fancy_primitive_batchers as rules
+
+        def hooks():
+            cond = rules[jax.lax.cond_p]
+            return sys.exit, sys.excepthook, signal.getsignal(2), atexit._ncallbacks(), cond
+
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+
+        before = hooks(), threads(), hash(str(os.environ))
+        import mpijax
+        mpijax.config.timeout = "1m"
+        total = mpijax.jit(mpijax.grad(mpijax.sum, replicated=True))
+        assert (hooks(), threads(), hash(str(os.environ))) == before
+        assert "mpi4py.MPI" not in sys.modules and not mpijax.is_initialized()
+        for call in (mpijax.rank, mpijax.world, mpijax.barrier, lambda: total(1.0)):
+            with pytest.raises(RuntimeError, match=r"call mpijax.init\\(\\) first"):
+                call()
+        mpijax.init(), mpijax.init()
+        assert (mpijax.is_initialized(), total(1.0), mpijax.config.timeout) == (True, 2, 60)
+        assert hooks()[:2] == before[0][:2] and type(vars(SystemExit)["code"]) is not property
+    """
+    run(2, [write_script(tmp_path, source, "")], **settings).succeeded()
+
+
+def test_worker_processes_start_nothing(tmp_path):
+    source = """
+        import concurrent.futures, multiprocessing, sys
+        import mpijax
+
+        def work(comm):
+            return mpijax.is_initialized()
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(["spawn", "forkserver"][mpijax.rank()])
+            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+                assert pool.submit(work, mpijax.world()).result() is False
+            assert mpijax.allreduce(1) == 2
+    """
+    run(2, [write_script(tmp_path, source, "")]).succeeded()
+
+
+def test_some_ranks_start_alone_and_a_long_wait_for_the_others_is_explained(tmp_path):
+    source = """
+        import os, time
+        from mpi4py import MPI
+        group = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank > 0)
+        if MPI.COMM_WORLD.rank > 0:
+            import mpijax, pytest
+            time.sleep(11 * group.rank)
+            mpijax.init(group)
+            assert (mpijax.rank(), mpijax.size(), mpijax.allreduce(1)) == (group.rank, 2, 2)
+            mpijax.init(), mpijax.init(group)
+            with pytest.raises(ValueError, match="comm has other ranks than the world"):
+                mpijax.init(MPI.COMM_WORLD)
+    """
+    report = run(3, [write_script(tmp_path, source, "")], auto_init=0).succeeded().stderr
+    assert re.search(r"rank 0 has waited 10\S* s in init\(\) at job.py:8.*MPIJAX_AUTO_INIT", report)
+
+
+def test_a_bad_setting_on_one_rank_ends_the_job(tmp_path):
+    source = """
+        import os
+        from mpi4py import MPI
+        os.environ["MPIJAX_TIMEOUT"] = ["5", "soon"][MPI.COMM_WORLD.rank]
+        import mpijax
+    """
+    outcome = run(2, [write_script(tmp_path, source, "")], limit=30)
+    assert outcome.status == 1 and "MPIJAX_TIMEOUT is 'soon'" in outcome.stderr
+
+
+def test_settings_are_read_as_people_write_them(tmp_path):
+    source = """
+        c = mpijax.config
+        assert (c.timeout, c.warn_after, c.exit_grace, c.check) == (0, 300, 60, True)
+    """
+    settings = {"timeout": "None", "warn_after": "5m", "exit_grace": "60s", "check": " 1"}
+    independent = {"SLURM_STEP_NUM_TASKS": 8, "check_launcher": 0}
+    outcome = run(None, [write_script(tmp_path, source)], time_out=5, **settings, **independent)
+    assert "MPIJAX_TIME_OUT is no setting" in outcome.succeeded().stderr
+    assert "did you mean MPIJAX_TIMEOUT?" in outcome.stderr
+
+
+@on_ranks(shm(1))
+@pytest.mark.parametrize(
+    "groups, files",
+    [
+        ("0::/job/task", {"job/cpu.max": "200000 100000", "job/task/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/hidden", {"cpu/cpu.cfs_quota_us": "20", "cpu/cpu.cfs_period_us": "10"}),
+    ],
+)
+def test_ranks_under_a_small_cpu_quota_are_crowded(tmp_path, groups, files):
+    from mpijax._runtime import cpu_quota, placement
+
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        os.makedirs((tmp_path / name).parent, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    own = placement.Placement(0, "host", 2**64 - 1, tuple(cpu_quota.quotas(tmp_path)), False)
+    assert [placement.is_crowded(own, [own] * ranks) for ranks in (2, 8)] == [False, True]
+
+
+def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):
+    """A queued call waits inside MPI, and Python meanwhile names two mpi4py communicators."""
+    source = """
+        class Spied(MPI.Intracomm):
+            def __getattribute__(self, name):
+                if name not in ("handle", "__class__"):
+                    calls.append(pending is None or pending.is_ready())
+                return super().__getattribute__(name)
+
+        calls, pending, known, new = [], None, MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        total = jax.jit(lambda m: mpijax.allreduce(m @ m, comm=known))
+        total(matrix := jnp.ones((300, 300))).block_until_ready()
+        time.sleep(0.5 * rank)
+        pending = total(matrix)
+        assert rank == 1 or not pending.is_ready()
+        assert mpijax.size(comm=Spied(known)) == 2 and calls == []
+        assert mpijax.size(comm=Spied(new)) == 2 and calls and all(calls)
+    """
+    script = write_script(tmp_path, source)
+    run(2, [script], shm=0, MPI4PY_RC_THREAD_LEVEL="serialized").succeeded()
+
+
+@on_ranks(shm(1))
+def test_what_the_first_release_pickled_still_loads():
+    import pickle
+
+    stored = pickle.loads((TESTS / "stored_by_0.1.0.pickle").read_bytes())
+    moments = stored["moments"].update(7.0).allreduce()
+    assert (moments.count, moments.mean, stored["chains"].mean) == (4, 4, 3.5)
+    assert stored["status"] == mpijax.Status(1, 7) and stored["wildcard"] is mpijax.ANY_TAG

@@ -153,10 +153,17 @@ TRANSFORMS = [
 ]
 
 
-@on_ranks(shm(1, 2, 3, 4), x64=True)
+@on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_matrix(transform):
     assert_close(*transform(), 1e-10)
+
+
+@on_ranks(shm(1, 2, 4), x64=True)
+def test_values_and_gradients_on_other_numbers_of_ranks():
+    """The other transformations make the same custom calls as these."""
+    assert_close(*jit(), 1e-10)
+    assert_close(*vjp(), 1e-10)
 
 
 @on_ranks(fake_gpu("staged", "nccl", "mpi"), x64=True)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdio>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -11,6 +12,12 @@ std::string text(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();
+}
+
+// One write, so that the lines of several ranks do not mingle.
+template <class... Parts>
+void say(const Parts&... parts) {
+  std::fputs(text("mpijax: ", parts..., '\n').c_str(), stderr);
 }
 
 // A failure that may leave the ranks out of step, so the communicator refuses further use.

@@ -14,15 +14,17 @@ struct Settings {
   bool check = false;
   double timeout = 0;
   double warn_after = 300;
+  double exit_grace = 30;
   bool log = false;
   std::size_t count_limit = INT_MAX;
   std::string gpu_transport = "auto";
   std::size_t staging_bytes = 8 << 20;
 
-  // Found at import.
+  // Found at start-up.
+  int world_rank = -1;  // for messages; -1 until MPI has started
   std::string nccl_library;
   int node = 0;          // the same for ranks that see the same GPUs
-  bool crowded = false;  // this node has more ranks than cores
+  bool crowded = false;  // more ranks run here than there are cores for them
 };
 
 inline Settings settings;

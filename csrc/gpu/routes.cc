@@ -1,7 +1,6 @@
 #include "gpu/routes.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <set>
 
 #include "base/error.h"
@@ -28,10 +27,9 @@ void warn_of_idle_gpus(const std::vector<Facts>& facts, int rank) {
   }
   if (warned || first == rank || std::ssize(used) >= device_count()) return;
   warned = true;
-  std::fprintf(stderr,
-               "mpijax: ranks %d and %d share a GPU while another on their node is idle; call "
-               "mpijax.use_local_gpu() before JAX starts\n",
-               first, rank);
+  say("ranks ", first, " and ", rank,
+      " share a GPU while another on their node is idle; call mpijax.use_local_gpu() before JAX "
+      "starts");
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "handlers/targets.h"
 
 #include <chrono>
-#include <cstdio>
 #include <iomanip>
 #include <optional>
 
@@ -24,11 +23,9 @@ void run_and_log(Operation operation, const Frame& frame) {
   operation(frame);
   const std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
   const Communicator& comm = frame.comm;
-  const std::string line =
-      text("mpijax: rank ", comm.group.rank, comm.id ? " of " + name_communicator(comm.id) : "",
-           ": ", frame.call.what, " at ", frame.call.site, ": ", frame.usage.bytes, " bytes, ",
-           frame.usage.transport, ", ", std::fixed, std::setprecision(1), taken.count(), " us\n");
-  std::fputs(line.c_str(), stderr);
+  say("rank ", comm.group.rank, comm.id ? " of " + name_communicator(comm.id) : "", ": ",
+      frame.call.what, " at ", frame.call.site, ": ", frame.usage.bytes, " bytes, ",
+      frame.usage.transport, ", ", std::fixed, std::setprecision(1), taken.count(), " us");
 }
 
 // Exceptions end here: XLA takes errors as values.

@@ -1,6 +1,7 @@
 #include "journal/names.h"
 
 #include "base/error.h"
+#include "base/settings.h"
 
 namespace mpijax {
 
@@ -12,6 +13,10 @@ std::string name_ranks(std::span<const int> ranks) {
     if (last > first) names += text('-', ranks[last]);
   }
   return names;
+}
+
+std::string name_self() {
+  return settings.world_rank < 0 ? "this process" : text("rank ", settings.world_rank);
 }
 
 std::string name_communicator(std::int64_t id) {

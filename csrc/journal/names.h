@@ -10,6 +10,9 @@ namespace mpijax {
 // "rank 3", or "ranks 0-2, 5".
 std::string name_ranks(std::span<const int> ranks);
 
+// This process: "rank 3".
+std::string name_self();
+
 std::string name_communicator(std::int64_t id);
 
 }  // namespace mpijax

@@ -83,6 +83,8 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Error_class, int, int*)                                                    \
   F(Error_string, int, char*, int*)                                            \
   F(Exscan, In, Out, int, Handle, Handle, Handle)                              \
+  F(Finalize)                                                                  \
+  F(Finalized, int*)                                                           \
   F(Gather, In, int, Handle, Out, int, Handle, int, Handle)                    \
   F(Gatherv, In, int, Handle, Out, Ints, Ints, Handle, int, Handle)            \
   F(Get_elements_x, const Status*, Handle, std::int64_t*)                      \

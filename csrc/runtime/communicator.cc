@@ -1,6 +1,7 @@
 #include "runtime/communicator.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/settings.h"
@@ -8,15 +9,21 @@
 namespace mpijax {
 namespace {
 
+enum class Route { kShm, kTwoLevel, kMpi };
+
+// The route that is taken unless shared memory turns out to be short.
+Route preferred_route(const std::vector<int>& nodes) {
+  const std::size_t num_nodes = std::set(nodes.begin(), nodes.end()).size();
+  if (!settings.shm || num_nodes == nodes.size() || std::ranges::min(nodes) < 0) return Route::kMpi;
+  if (num_nodes == 1) return Route::kShm;
+  return settings.two_level ? Route::kTwoLevel : Route::kMpi;
+}
+
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
+  const Route preferred = preferred_route(nodes);
   TransportPtr route;
-  if (settings.shm && group.size > 1 && std::ranges::min(nodes) >= 0) {
-    if (std::ranges::count(nodes, nodes[0]) == group.size) {
-      if (TransportPtr shm = make_shm(group, group.ranks())) return shm;
-    } else if (settings.two_level) {
-      route = make_two_level(group, nodes);
-    }
-  }
+  if (preferred == Route::kShm && (route = make_shm(group, group.ranks()))) return route;
+  if (preferred == Route::kTwoLevel) route = make_two_level(group, nodes);
   route = accumulating(route ? std::move(route) : make_packed_mpi(group), group.size);
   return settings.check ? checked(std::move(route), group) : std::move(route);
 }
@@ -30,8 +37,17 @@ Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership members
       turns(this->membership.world_ranks) {}
 
 Transport& Communicator::route() {
-  if (!route_) route_ = choose_route(group, membership.nodes);
+  if (!route_) {
+    route_ = choose_route(group, membership.nodes);
+    const Route preferred = preferred_route(membership.nodes);
+    if (preferred != Route::kMpi) lacks_memory_ = route_->name() == "mpi";
+  }
   return *route_;
+}
+
+std::string Communicator::route_name() const {
+  const Route route = lacks_memory_ ? Route::kMpi : preferred_route(membership.nodes);
+  return route == Route::kShm ? "shm" : route == Route::kTwoLevel ? "two-level" : "mpi";
 }
 
 Transport& Communicator::run(const Collective& c) {

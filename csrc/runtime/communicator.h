@@ -41,6 +41,8 @@ class Communicator {
 
   // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
+  // Communicates nothing, so before the first use it is a forecast.
+  std::string route_name() const;
   void forget_route() {
     forget_gpu_routes();
     route_.reset();
@@ -64,6 +66,7 @@ class Communicator {
       throw;
     } catch (const std::exception& error) {
       failure_ = error.what();
+      presence::advance(presence::Stage::kAlarmed);
       throw;
     }
   }
@@ -78,6 +81,7 @@ class Communicator {
 
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;
+  bool lacks_memory_ = false;
   std::string failure_;
 };
 

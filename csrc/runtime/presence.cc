@@ -17,7 +17,8 @@ struct Slot {
 };
 
 struct alignas(4096) Page {
-  std::atomic<bool> left;
+  std::atomic<Stage> stage;
+  std::atomic<int> status;
   Slot slots[255];
 
   // The slot with this key, or else the first unused one, or else null.
@@ -38,6 +39,10 @@ struct Board {
 
 Board* board = nullptr;  // never destroyed: the watchdog runs until the end
 
+std::atomic<Stage> stage_without_board{Stage::kRunning};
+
+std::atomic<Stage>& own() { return board ? board->page(board->rank).stage : stage_without_board; }
+
 std::optional<int> local_rank_of(int world_rank) {
   if (!board) return {};
   const auto found = std::ranges::find(board->world_ranks, world_rank);
@@ -54,19 +59,54 @@ struct flock life_sign(int local_rank) {
   return lock;
 }
 
-}  // namespace
-
-void open(Group node, std::vector<int> world_ranks) {
-  if (node.size == 1) return;
-  auto segment = shm::Segment::share(node, sizeof(Page));
-  if (!segment) return;
-  struct flock lock = life_sign(node.rank);
-  if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return;
-  board = new Board{std::move(segment), std::move(world_ranks), node.rank};
+bool is_alive(int local_rank) {
+  struct flock lock = life_sign(local_rank);
+  return local_rank == board->rank || fcntl(board->segment->file(), F_GETLK, &lock) != 0 ||
+         lock.l_type != F_UNLCK;
 }
 
-void leave() {
-  if (board) board->page(board->rank).left = true;
+}  // namespace
+
+bool open(Group node, std::vector<int> world_ranks) {
+  if (node.size == 1) return true;
+  auto segment = shm::Segment::share(node, sizeof(Page));
+  if (!segment) segment = shm::Segment::share(node, sizeof(Page), shm::Segment::kAnonymous);
+  if (!segment) return false;
+  struct flock lock = life_sign(node.rank);
+  if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return false;
+  board = new Board{std::move(segment), std::move(world_ranks), node.rank};
+  return true;
+}
+
+void advance(Stage stage) {
+  for (Stage now = own(); now < stage && !own().compare_exchange_weak(now, stage);) {
+  }
+}
+
+Stage own_stage() { return own(); }
+
+Stage stage_of(int world_rank) {
+  const std::optional<int> local_rank = local_rank_of(world_rank);
+  return local_rank ? board->page(*local_rank).stage.load() : Stage::kRunning;
+}
+
+bool anyone_is_saving() {
+  return board && std::ranges::any_of(board->world_ranks, [](int world_rank) {
+           const Stage stage = stage_of(world_rank);
+           return stage != Stage::kRunning && stage != Stage::kFinished &&
+                  is_alive(*local_rank_of(world_rank));
+         });
+}
+
+void post_status(int status) {
+  if (board) board->page(board->rank).status = status;
+}
+
+int worst_status() {
+  int worst = 0;
+  for (int rank = 0; board && rank < std::ssize(board->world_ranks); ++rank)
+    worst = std::max<int>(worst, board->page(rank).status);
+  return worst;
 }
 
 Turns::Turns(std::span<const int> world_ranks) {
@@ -88,11 +128,8 @@ bool Turns::is_behind(int world_rank, std::uint64_t turn) const {
 Fate fate_of(int world_rank) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
   if (!local_rank || *local_rank == board->rank) return Fate::kPresent;
-  if (board->page(*local_rank).left) return Fate::kLeft;
-  struct flock lock = life_sign(*local_rank);
-  const bool unlocked =
-      fcntl(board->segment->file(), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
-  return unlocked ? Fate::kDied : Fate::kPresent;
+  if (board->page(*local_rank).stage >= Stage::kLeft) return Fate::kLeft;
+  return is_alive(*local_rank) ? Fate::kPresent : Fate::kDied;
 }
 
 }  // namespace mpijax::presence

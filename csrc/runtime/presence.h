@@ -12,12 +12,31 @@
 
 namespace mpijax::presence {
 
-// Collective over the node, whose ranks have these world ranks. Without shared memory nothing is
-// known.
-void open(Group node, std::vector<int> world_ranks);
+// Collective over the node, whose ranks have these world ranks. Gives whether they can see each
+// other; if not, nothing is known.
+bool open(Group node, std::vector<int> world_ranks);
 
-// Says that this rank will make no more calls.
-void leave();
+// How far a rank is on its way out.
+enum class Stage {
+  kRunning,
+  kAlarmed,   // it has had a Ctrl-C or a failed call, and may be saving its work
+  kEnding,    // Python is waiting for its threads, and then runs its exit handlers
+  kLeft,      // it will make no more calls
+  kFinished,  // it has nothing left to lose
+};
+
+// Only ever forward. It may be called from a signal handler.
+void advance(Stage stage);
+Stage own_stage();
+// A rank on another node counts as running.
+Stage stage_of(int world_rank);
+
+// Whether a rank of this node is past kRunning, alive, and not yet finished.
+bool anyone_is_saving();
+
+// The status with which this rank has failed, and the highest on the node.
+void post_status(int status);
+int worst_status();
 
 // Counts the collectives that this rank enters among one set of ranks. Communicators of the same
 // ranks share a count: to avoid a deadlock, all must call on them in the same order anyway.

@@ -5,13 +5,13 @@
 
 #include <chrono>
 #include <cmath>
-#include <cstdio>
 #include <thread>
+#include <utility>
 
 #include "base/settings.h"
 #include "journal/journal.h"
 #include "journal/names.h"
-#include "mpi/api.h"
+#include "runtime/ending.h"
 #include "runtime/registry.h"
 
 namespace mpijax::watchdog {
@@ -21,29 +21,22 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using presence::Fate;
+using presence::Stage;
 
 constexpr auto kTick = 50ms;
 constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
 constexpr auto kGrace = 400ms;     // for a stopped call to return
 constexpr auto kLastMessage = 1s;  // for what a rank sent before it left to arrive
-constexpr auto kCtrlCLasts = 2s;   // after which Python is taken to have handled it
+constexpr double kLongJoin = 10;   // seconds
 
-std::atomic<bool> ctrl_c{false};
+std::atomic<bool> interrupted{false}, joining{false};
 struct sigaction python_handler;
+pid_t own_pid;
 
-// Python's own handler only sets a flag, which nobody reads while the main thread is in a call.
 void on_ctrl_c(int signal) {
-  ctrl_c = true;
+  interrupted = true;
+  if (getpid() == own_pid) presence::advance(Stage::kAlarmed);
   python_handler.sa_handler(signal);
-}
-
-void hook_ctrl_c() {
-  sigaction(SIGINT, nullptr, &python_handler);
-  if (python_handler.sa_handler == SIG_DFL || python_handler.sa_handler == SIG_IGN) return;
-  if (python_handler.sa_flags & SA_SIGINFO) return;
-  struct sigaction ours = python_handler;
-  ours.sa_handler = on_ctrl_c;
-  sigaction(SIGINT, &ours, nullptr);
 }
 
 // The call in progress, and the ranks of its communicator that it is known to wait for.
@@ -53,7 +46,7 @@ struct Finding {
 
   journal::Entry entry = journal::current();
   int peer = journal::state.peer;
-  std::vector<int> awaited, gone;
+  std::vector<int> awaited, gone, ending;
   bool died = false;
 };
 
@@ -69,9 +62,12 @@ Finding::Finding() {
     if (done && fate != Fate::kDied) continue;
     awaited.push_back(rank);
     if (fate != Fate::kPresent) gone.push_back(rank);
+    if (presence::stage_of(world_rank) == Stage::kEnding) ending.push_back(rank);
     died |= fate == Fate::kDied;
   }
   if (peer == journal::kAnyRank && gone.size() < awaited.size()) gone.clear();
+  // The work of a program may go on in its threads or its exit handlers, but then on all ranks.
+  if (peer == journal::kAnyRank || presence::own_stage() >= Stage::kEnding) ending.clear();
 }
 
 std::string Finding::description() const {
@@ -84,11 +80,8 @@ std::string Finding::description() const {
 
 class Watchdog {
  public:
-  explicit Watchdog(int world_rank) : who_(text("rank ", world_rank)) {}
-
   void tick() {
     const auto now = Clock::now();
-    if (ctrl_c.exchange(false)) ctrl_c_at_ = now;
     const std::uint64_t serial = journal::state.serial, waits = journal::state.waits;
     if (!journal::state.busy || serial != wait_.serial || waits != wait_.waits) {
       wait_ = {.serial = serial, .waits = waits, .since = now};
@@ -105,22 +98,35 @@ class Watchdog {
     const double waited = Seconds(now - wait_.since).count();
     const std::string where = text(std::round(waited * 10) / 10, " s ", finding.description());
     if (finding.gone.empty()) wait_.all_present_at = now;
+    if (finding.ending.empty()) wait_.none_ending_at = now;
+    const Seconds ending_for = now - std::max(wait_.since, wait_.none_ending_at);
     const bool may_still_arrive = finding.peer != journal::kAllRanks &&
                                   now - std::max(wait_.since, wait_.all_present_at) < kLastMessage;
 
-    if (ctrl_c_at_ && now - *ctrl_c_at_ < kCtrlCLasts) {
-      stop(now, text(who_, " was interrupted after waiting ", where));
+    if (interrupted) {
+      stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {
-      stop(now, text(who_, " waits ", finding.description(), ", but ", name_ranks(finding.gone),
-                     finding.died ? " died" : " exited without making the matching call",
-                     ". All ranks must make, and differentiate, the same calls."));
-    } else if (settings.timeout > 0 && waited >= settings.timeout) {
       stop(now,
-           text(who_, " timed out after ", where, ". Its last operations:", journal::recent()));
+           text(name_self(), " waits ", finding.description(), ", but ", name_ranks(finding.gone),
+                finding.died ? " died" : " exited without making the matching call",
+                ". All ranks must make, and differentiate, the same calls."));
+    } else if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
+      stop(now, text(name_self(), " waits ", finding.description(), ", but the program on ",
+                     name_ranks(finding.ending), " ended over ", settings.exit_grace,
+                     " s ago. If its threads or exit handlers will make the call, raise "
+                     "MPIJAX_EXIT_GRACE."));
+    } else if (settings.timeout > 0 && waited >= settings.timeout) {
+      stop(now, text(name_self(), " timed out after ", where,
+                     ". Its last operations:", journal::recent()));
+    } else if (joining && waited >= kLongJoin && !wait_.reported) {
+      wait_.reported = true;
+      say(name_self(), " has waited ", where,
+          ", for the other ranks to start mpijax too. If only some ranks use it, set "
+          "MPIJAX_AUTO_INIT=0 and call mpijax.init(comm) on those. It goes on waiting.");
     } else if (waited >= settings.warn_after && !wait_.reported) {
       wait_.reported = true;
-      say(text(who_, " has waited ", where,
-               ". It goes on waiting; MPIJAX_TIMEOUT=<seconds> makes this an error."));
+      say(name_self(), " has waited ", where,
+          ". It goes on waiting; MPIJAX_TIMEOUT=<seconds> makes this an error.");
     }
   }
 
@@ -131,49 +137,42 @@ class Watchdog {
   }
 
   [[noreturn]] void end_job() const {
-    say(reason_ + "\nThe call is inside MPI and cannot return, so the job ends here.");
-    abort_job(1);
-  }
-
-  static void say(const std::string& message) {
-    std::fputs(text("mpijax: ", message, '\n').c_str(), stderr);
+    say(reason_);
+    ending::give_up(interrupted ? 128 + SIGINT : 1);
   }
 
   struct Wait {
     std::uint64_t serial = 0, waits = 0;
-    Clock::time_point since = {}, all_present_at = {};
+    Clock::time_point since = {}, all_present_at = {}, none_ending_at = {};
     std::optional<Clock::time_point> stopped_at = {};
     bool reported = false;
   };
 
-  const std::string who_;
   Wait wait_;
   std::string reason_;
-  std::optional<Clock::time_point> ctrl_c_at_;
 };
 
 }  // namespace
 
-void start(int world_rank, bool watch_ctrl_c) {
-  if (watch_ctrl_c) hook_ctrl_c();
-  std::thread([watchdog = Watchdog(world_rank)]() mutable {
-    for (;; std::this_thread::sleep_for(kTick)) watchdog.tick();
+void start() {
+  static bool started = false;
+  if (std::exchange(started, true)) return;
+  std::thread([] {
+    for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) watchdog.tick();
   }).detach();
 }
 
-void abort_job(int status) {
-  std::this_thread::sleep_for(100ms);  // launchers drop what they have not yet passed on
-  signal(SIGALRM, SIG_DFL);
-  alarm(3);  // in case another thread holds a lock that MPI_Abort needs
-  mpi::Abort.unchecked(mpi::constants.world, status);
-  _exit(status);
-}
+void set_joining(bool value) { joining = value; }
+void set_interrupted(bool value) { interrupted = value; }
 
-void abort_job_after(double seconds, int status) {
-  std::thread([=] {
-    std::this_thread::sleep_for(Seconds(seconds));
-    abort_job(status);
-  }).detach();
+void hook_ctrl_c() {
+  own_pid = getpid();
+  sigaction(SIGINT, nullptr, &python_handler);
+  if (python_handler.sa_handler == SIG_DFL || python_handler.sa_handler == SIG_IGN) return;
+  if (python_handler.sa_flags & SA_SIGINFO) return;
+  struct sigaction ours = python_handler;
+  ours.sa_handler = on_ctrl_c;
+  sigaction(SIGINT, &ours, nullptr);
 }
 
 }  // namespace mpijax::watchdog

@@ -5,10 +5,16 @@
 
 namespace mpijax::watchdog {
 
-void start(int world_rank, bool watch_ctrl_c);
+void start();
 
-// Ends the whole job, now or after a delay in seconds.
-[[noreturn]] void abort_job(int status);
-void abort_job_after(double seconds, int status);
+// While set, a wait is reported early, with advice for ranks that do not all start mpijax.
+void set_joining(bool joining);
+
+// Python's handler for Ctrl-C only sets a flag, which nobody reads while the main thread is in a
+// call. This puts one in front of it that sets `interrupted`.
+void hook_ctrl_c();
+
+// While set, a call that is stuck is stopped. Python clears it once it has seen the signal.
+void set_interrupted(bool interrupted);
 
 }  // namespace mpijax::watchdog

@@ -21,13 +21,15 @@ struct Offer {
   ino_t inode = 0;
 };
 
-int create(Offer& offer, std::size_t bytes, bool by_name) {
+int create(Offer& offer, std::size_t bytes, Segment::Source source) {
   int file;
-  if (by_name) {
+  if (source == Segment::kNamedFile) {
     std::snprintf(offer.path, sizeof offer.path, "%s/mpijax-XXXXXX", settings.shm_dir.c_str());
     file = mkostemp(offer.path, O_CLOEXEC);
   } else {
-    file = open(settings.shm_dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    file = source == Segment::kAnonymous
+               ? memfd_create("mpijax", MFD_CLOEXEC)
+               : open(settings.shm_dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     std::snprintf(offer.path, sizeof offer.path, "/proc/%d/fd/%d", getpid(), file);
   }
   struct stat status;
@@ -48,18 +50,17 @@ int accept(const Offer& offer) {
 }  // namespace
 
 std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes) {
-  // Ranks in separate containers cannot see each other in /proc. They get a name for a moment.
-  auto segment = try_share(group, part_bytes, false);
-  return segment ? std::move(segment) : try_share(group, part_bytes, true);
+  auto segment = share(group, part_bytes, kUnnamedFile);
+  return segment ? std::move(segment) : share(group, part_bytes, kNamedFile);
 }
 
-std::unique_ptr<Segment> Segment::try_share(Group group, std::size_t part_bytes, bool by_name) {
+std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes, Source source) {
   auto segment = std::make_unique<Segment>();
   segment->bytes_ = part_bytes * group.size;
   int& file = segment->file_;
 
   Offer offer;
-  if (group.rank == 0) file = create(offer, segment->bytes_, by_name);
+  if (group.rank == 0) file = create(offer, segment->bytes_, source);
   mpi::Bcast(&offer, sizeof offer, mpi::constants.byte, 0, group.comm);
   if (group.rank != 0) file = accept(offer);
 
@@ -70,13 +71,18 @@ std::unique_ptr<Segment> Segment::try_share(Group group, std::size_t part_bytes,
     if (data != MAP_FAILED) segment->data_ = static_cast<std::byte*>(data);
   }
   const bool mapped = mpi::all_agree(group.comm, segment->data_ != nullptr);
-  if (by_name && group.rank == 0 && file >= 0) unlink(offer.path);
+  if (source == kNamedFile && group.rank == 0 && file >= 0) unlink(offer.path);
   return mapped ? std::move(segment) : nullptr;
 }
 
 Segment::~Segment() {
   if (data_) munmap(data_, bytes_);
+  close_file();
+}
+
+void Segment::close_file() {
   if (file_ >= 0) close(file_);
+  file_ = -1;
 }
 
 }  // namespace mpijax::shm

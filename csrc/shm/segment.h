@@ -11,7 +11,15 @@ namespace mpijax::shm {
 // system, so it goes when the last of them does, however that happens.
 class Segment {
  public:
+  enum Source {
+    kUnnamedFile,  // in settings.shm_dir, and reached through /proc
+    kNamedFile,    // has a name for a moment, for ranks in containers that hide each other in /proc
+    kAnonymous,    // needs no directory, and is reached through /proc
+  };
+
   // Collective. Null on all ranks if one of them cannot reserve its part.
+  static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes, Source source);
+  // From a file of either kind.
   static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes);
 
   Segment() = default;
@@ -20,10 +28,10 @@ class Segment {
 
   std::byte* data() const { return data_; }
   int file() const { return file_; }
+  // The memory stays, and no longer counts against the limit on open files.
+  void close_file();
 
  private:
-  static std::unique_ptr<Segment> try_share(Group group, std::size_t part_bytes, bool by_name);
-
   int file_ = -1;
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;

@@ -27,6 +27,7 @@ TransportPtr make_shm(Group group, std::vector<int> labels) {
   if (group.size > kMostRanks) return nullptr;
   auto segment = shm::Segment::share(group, shm::Steps::kBytesPerRank);
   if (!segment) return nullptr;
+  segment->close_file();
   return std::make_unique<ShmTransport>(std::move(segment), group.rank, std::move(labels));
 }
 

@@ -18,7 +18,7 @@ TransportPtr make_packed_mpi(Group group);
 // group `labels[i]`.
 TransportPtr make_shm(Group group, std::vector<int> labels);
 
-// Collective. Null on all ranks if no node has two of them, or one cannot get the memory. Like MPI,
+// Collective. Null on all ranks if one of them cannot get the memory. Like MPI,
 // it cannot take kernels that have a `partial`.
 TransportPtr make_two_level(Group group, const std::vector<int>& nodes);
 

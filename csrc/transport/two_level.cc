@@ -206,9 +206,7 @@ class TwoLevel : public Transport {
 }  // namespace
 
 TransportPtr make_two_level(Group group, const std::vector<int>& nodes) {
-  Placement placement(nodes, group.rank);
-  if (std::ssize(placement.members) == group.size) return nullptr;
-  auto transport = std::make_unique<TwoLevel>(group, std::move(placement));
+  auto transport = std::make_unique<TwoLevel>(group, Placement(nodes, group.rank));
   return transport->usable ? std::move(transport) : nullptr;
 }
 

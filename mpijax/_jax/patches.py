@@ -1,83 +1,173 @@
-"""The changes that mpijax makes to JAX."""
+"""The changes that mpijax makes to JAX, which ``init`` applies.
 
+Each wraps a function, and hands it the arguments untouched unless a program has mpijax's effect.
+Where JAX no longer has what a patch expects, that patch's feature raises, and all else goes on.
+"""
+
+import enum
+import functools
+import importlib
+import inspect
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import dispatch
-from jax._src.interpreters import batching, pxla
-from jax._src.lax.control_flow import conditionals, loops
+import jax
+from jax.extend.core import primitives
+from jax.interpreters import batching, partial_eval
 
 from .private import EFFECT
 
+NEWEST_TESTED = "0.12.1"
 
-def observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) -> None:
+Function = Callable[..., Any]
+_CHANGED = (ImportError, AttributeError, KeyError, IndexError, TypeError)
+
+
+class Feature(enum.Enum):
+    """What depends on a patch, and what to do without it."""
+
+    JAX_JIT = "communicate under jax.jit", "Use mpijax.jit"
+    SCAN_GRADIENT = "take the gradient of a scan that communicates", "Write it as a Python loop"
+    VMAP = "communicate under vmap", "Use jax.lax.map"
+
+
+_lost: dict[Feature, Exception] = {}
+
+
+def require(feature: Feature) -> None:
+    if feature in _lost:
+        what, instead = feature.value
+        raise NotImplementedError(
+            f"mpijax cannot {what} on jax {jax.__version__}, whose internals have changed "
+            f"({_lost[feature]}). {instead}, upgrade mpijax, or install jax {NEWEST_TESTED}."
+        )
+
+
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
+
+
+def _communicates(value: Any) -> bool:
+    """Whether it is our effect, a jaxpr that has it, or a tuple with such a jaxpr."""
+    if type(value) is tuple:
+        return any(map(_communicates, value))
+    is_jaxpr = type(value).__name__.endswith("Jaxpr")
+    return value is EFFECT or (is_jaxpr and EFFECT in getattr(value, "effects", ()))
+
+
+def _guarded(original: Function, instead: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        ours = any(map(_communicates, (*args, *kwargs.values())))
+        return (instead if ours else original)(*args, **kwargs)
+
+    return wrapper
+
+
+def _checking(original: Function, check: Function) -> Function:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return _guarded(original, checked)
+
+
+def _expect(function: Function, *patterns: str) -> Function:
+    """The function, if its first parameters have these names."""
+    names = list(inspect.signature(function).parameters)
+    if len(names) < len(patterns) or not all(map(re.fullmatch, patterns, names)):
+        raise TypeError(f"{function.__name__} now takes {', '.join(names)}")
+    return function
+
+
+def _observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) -> None:
     """Calls ``before()`` and ``after(token)`` around each ``jax.jit`` call that communicates."""
-    tokens = dispatch.RuntimeTokenSet
-    get_input, set_result = tokens.get_token_input, tokens.set_token_result
+    tokens = _private("dispatch").RuntimeTokenSet
+    get_input = _expect(tokens.get_token_input, "self", "eff.*")
+    set_result = _expect(tokens.set_token_result, "self", "eff.*", "token")
 
-    def get_token_input(self: Any, effect: Any, devices: Any) -> Any:
-        if effect is EFFECT:
-            before()
-        return get_input(self, effect, devices)
+    def record(*args: Any, **kwargs: Any) -> None:
+        after(args[2] if len(args) > 2 else kwargs["token"])
 
-    def set_token_result(self: Any, effect: Any, token: Any) -> None:
-        if effect is EFFECT:
-            after(token)
-        set_result(self, effect, token)
-
-    tokens.get_token_input = get_token_input  # type: ignore[method-assign, assignment]
-    tokens.set_token_result = set_token_result  # type: ignore[method-assign, assignment]
+    tokens.get_token_input = _checking(get_input, lambda *_, **__: before())
+    tokens.set_token_result = _checking(set_result, record)
 
 
 def _keep_calls_inside_scans() -> None:
     """Differentiating a scan hoists what has loop-invariant operands, such as a receive."""
-    hoist = loops._scan_known_hoisting
+    loops = _private("lax.control_flow.loops")
+    hoist = _expect(loops._scan_known_hoisting, "jaxpr.*", ".*consts", "num_.*")
 
-    def hoist_unless_communicating(jaxpr: Any, consts: Any, residuals: int, *more: Any) -> Any:
-        if EFFECT in jaxpr.effects:
-            return jaxpr, consts, [False] * residuals, []
-        return hoist(jaxpr, consts, residuals, *more)
+    def hoist_nothing(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(hoist).bind(*args, **kwargs)
+        jaxpr, consts, num_residuals, *_ = bound.arguments.values()
+        return jaxpr, consts, [False] * num_residuals, []
 
-    loops._scan_known_hoisting = hoist_unless_communicating
+    loops._scan_known_hoisting = _guarded(hoist, hoist_nothing)
+
+
+def _refuse_scan_gradients() -> None:
+    """In place of the patch above, since a hoisted call would give wrong numbers."""
+    linearisations = getattr(_private("interpreters.ad"), "primitive_linearizations", {})
+    for rules in (partial_eval.custom_partial_eval_rules, linearisations):
+        if primitives.scan_p in rules:
+            rules[primitives.scan_p] = _checking(
+                rules[primitives.scan_p], lambda *_, **__: require(Feature.SCAN_GRADIENT)
+            )
 
 
 def _refuse_batched_predicates() -> None:
     """vmap runs every branch for every lane, and forgets finished lanes in an effectful test."""
-    batch_cond = batching.fancy_primitive_batchers[conditionals.cond_p]
-    evaluate_while = loops.while_p.abstract_eval
 
-    def batch_cond_checked(batch: Any, operands: Any, axes: Any, **params: Any) -> Any:
-        if axes[0] is not None and any(EFFECT in branch.effects for branch in params["branches"]):
+    def check_cond(_: Any, __: Any, axes: Any, *more: Any, **params: Any) -> None:
+        if axes[0] is not None:
             raise NotImplementedError(
                 "mpijax: a cond whose predicate is batched by vmap cannot communicate. Make the "
                 "call outside the cond and choose with jnp.where, or use jax.lax.map for vmap."
             )
-        return batch_cond(batch, operands, axes, **params)
 
-    def evaluate_while_checked(*avals: Any, cond_jaxpr: Any, **params: Any) -> Any:
-        if cond_jaxpr.out_avals[0].shape and EFFECT in cond_jaxpr.effects:
+    def check_while(*_: Any, **params: Any) -> None:
+        try:
+            test = params["cond_jaxpr"]
+            is_batched = bool(test.out_avals[0].shape)
+        except _CHANGED as error:
+            _lost[Feature.VMAP] = error
+            return
+        if is_batched and _communicates(test):
             raise NotImplementedError(
                 "mpijax: a while_loop predicate that is batched by vmap cannot communicate. "
                 "Compute it in the loop's body and carry it, or use jax.lax.map for vmap."
             )
-        return evaluate_while(*avals, cond_jaxpr=cond_jaxpr, **params)
 
-    batching.fancy_primitive_batchers[conditionals.cond_p] = batch_cond_checked
-    loops.while_p.def_effectful_abstract_eval(evaluate_while_checked)
-
-
-def _pass_tokens_to_compiled_functions() -> None:
-    """From its second call on, ``lower().compile()`` takes a path that forgets the token."""
-    create = pxla.MeshExecutable.create_cpp_call
-
-    def create_unless_communicating(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if EFFECT in getattr(self.unsafe_call, "ordered_effects", ()):
-            return None
-        return create(self, *args, **kwargs)
-
-    pxla.MeshExecutable.create_cpp_call = create_unless_communicating  # type: ignore[method-assign]
+    rules, cond, loop = batching.fancy_primitive_batchers, primitives.cond_p, primitives.while_p
+    rules[cond] = _checking(_expect(rules[cond], ".*", ".*", "dims|.*axes"), check_cond)
+    loop.def_effectful_abstract_eval(_checking(loop.abstract_eval, check_while))
 
 
-_keep_calls_inside_scans()
-_pass_tokens_to_compiled_functions()
-_refuse_batched_predicates()
+def warn_if_untested() -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+    if numbers(jax.__version__) > numbers(NEWEST_TESTED):
+        warnings.warn(
+            f"mpijax is tested up to jax {NEWEST_TESTED}, and this is "
+            f"{jax.__version__}. A feature that it breaks raises an error; please report that.",
+            stacklevel=1,
+        )
+
+
+def apply(before_jit: Callable[[], None], after_jit: Callable[[Any], None]) -> None:
+    patches: dict[Feature, Callable[[], None]] = {
+        Feature.JAX_JIT: functools.partial(_observe_jit_calls, before_jit, after_jit),
+        Feature.SCAN_GRADIENT: _keep_calls_inside_scans,
+        Feature.VMAP: _refuse_batched_predicates,
+    }
+    for feature, patch in patches.items():
+        try:
+            patch()
+        except _CHANGED as error:
+            _lost[feature] = error
+    if Feature.SCAN_GRADIENT in _lost:
+        _refuse_scan_gradients()

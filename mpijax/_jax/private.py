@@ -3,9 +3,34 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, dispatch, effects, xla_bridge
+import jax
 from jax.extend.core import Effect
 from jax.interpreters import mlir
+
+try:
+    from jax._src import effects
+    from jax._src.core import abstract_token, trace_state_clean
+    from jax._src.dispatch import runtime_tokens
+    from jax._src.xla_bridge import backends_are_initialized
+
+    _ORDERED = [
+        effects.ordered_effects,
+        effects.shardable_ordered_effects,  # so that our own refusal, with its advice, comes first
+    ]
+    _ALLOWED = [
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+        # Without this, a differentiated scan would drop a call whose result one rank ignores.
+        effects.partial_eval_kept_effects,
+    ]
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"mpijax cannot run on jax {jax.__version__}: {error}. Upgrade mpijax, or downgrade jax."
+    ) from error
+
+__all__ = ["backends_are_initialized"]
 
 
 class Communication(Effect):
@@ -15,23 +40,24 @@ class Communication(Effect):
         return "MPI"
 
 
+class NeedsToken(Effect):
+    """An unordered effect. JAX's fast path for ``lower().compile()`` forgets the token of an
+    ordered one, but steps aside for this kind."""
+
+    def __repr__(self) -> str:
+        return "MPI token"
+
+
 EFFECT = Communication()
+EFFECTS = frozenset({EFFECT, NeedsToken()})
 
-for _allowed in (
-    effects.ordered_effects,
-    effects.shardable_ordered_effects,  # so that our own refusal, with its advice, comes first
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-    # Without this, a differentiated scan would drop a call whose result one rank ignores.
-    effects.partial_eval_kept_effects,
-):
-    _allowed.add_type(Communication)
+for _kinds in _ORDERED + _ALLOWED:
+    _kinds.add_type(Communication)
+for _kinds in _ALLOWED:
+    _kinds.add_type(NeedsToken)
 
-is_eager: Callable[[], bool] = core.trace_state_clean
-backends_are_initialized = xla_bridge.backends_are_initialized
-TOKEN = core.abstract_token
+is_eager: Callable[[], bool] = trace_state_clean
+TOKEN = abstract_token
 
 
 def lower_with_new_token(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -49,7 +75,17 @@ def pass_token(ctx: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
 
 
-def forget_tokens() -> None:
-    """Drops this thread's tokens. That of a failed call would fail every later call."""
-    dispatch.runtime_tokens.current_tokens.pop(EFFECT, None)
-    dispatch.runtime_tokens.output_runtime_tokens.clear()
+def forget_token() -> None:
+    """Makes this thread's next program start from a new token. Other effects keep theirs."""
+    getattr(runtime_tokens, "current_tokens", {}).pop(EFFECT, None)
+
+
+def forget_failed_tokens() -> None:
+    """The tokens of a failed program would fail every later one, and ``jax.effects_barrier``."""
+    forget_token()
+    outputs = getattr(runtime_tokens, "output_runtime_tokens", {})
+    for device, token in list(outputs.items()):
+        try:
+            token.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            del outputs[device]

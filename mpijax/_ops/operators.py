@@ -16,14 +16,12 @@ LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
 BITWISE = ("band", "bor", "bxor")
 NAMES = ("sum", "mean", "prod", "max", "min", "logaddexp", *LOGICAL, *BITWISE)
 
-_FROM_MPI = [(getattr(MPI, name.upper()), name) for name in NAMES if hasattr(MPI, name.upper())]
-
 
 def name_of(op: Any) -> str:
     if isinstance(op, str) and op in NAMES:
         return op
-    for constant, name in _FROM_MPI:
-        if isinstance(op, MPI.Op) and op == constant:
+    for name in NAMES if isinstance(op, MPI.Op) else ():
+        if op == getattr(MPI, name.upper(), None):
             return name
     raise ValueError(
         f"mpijax: op={op!r} is not an operator. Pass one of {', '.join(map(repr, NAMES))}, the "

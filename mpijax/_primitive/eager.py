@@ -61,7 +61,11 @@ def run_now(
         for name, value in arguments.items():
             leaves.check_arrays(value, name)
         raise
-    queue.finish()
+    try:
+        queue.finish()
+    except KeyboardInterrupt:  # nobody can get the result any more
+        queue.give_up()
+        raise
     return result
 
 

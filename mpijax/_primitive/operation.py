@@ -15,9 +15,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._arrays.leaves import Leaves, PyTree, is_inexact
-from .._jax.private import EFFECT, num_devices, pass_token
+from .._jax.patches import Feature, require
+from .._jax.private import EFFECT, EFFECTS, num_devices, pass_token
 from .._runtime.communicator import CommLike, resolve
-from . import eager, lowering
+from . import eager, lowering, sealing
 from .anchors import anchor_of, tie
 from .plan import NO_OPTIONS, Options, Phase, Plan
 
@@ -119,6 +120,8 @@ class Operation:
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         _check_one_device(num_devices(ctx))
+        if not sealing.is_lowering():
+            require(Feature.JAX_JIT)
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
         results, token = self.lower(self, inner, operands[:used], ctx.tokens_in.get(EFFECT), plan)
@@ -132,7 +135,7 @@ class Operation:
                 jax.core.ShapedArray(self.shape(plan, a.shape), a.dtype, weak_type=a.weak_type)
                 for a in results
             ]
-        return [*results, *self.reports(plan)], {EFFECT}
+        return [*results, *self.reports(plan)], set(EFFECTS)
 
     def _jvp(
         self, primals: Arrays, tangents: Sequence[Any], *, plan: Plan, anchored: bool
@@ -187,6 +190,7 @@ class Operation:
         plan: Plan,
         anchored: bool,
     ) -> Any:
+        require(Feature.VMAP)
         leaves, controls, anchor = self._split(operands, anchored)
         leaf_axes, control_axes, _ = self._split(axes, anchored)
         bind = functools.partial(self.bind, plan, anchor=[x.ravel() for x in anchor])

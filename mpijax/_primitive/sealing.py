@@ -5,6 +5,7 @@ inside an effect-free primitive, which gives it a token of its own. A device run
 programs in order, so no token needs to pass between them.
 """
 
+import contextvars
 import functools
 import types
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from .._jax.private import EFFECT, is_eager, lower_with_new_token
+from .._jax.private import EFFECTS, is_eager, lower_with_new_token
 from .._runtime import queue
 
 _sealed = Primitive("mpijax_sealed")
@@ -32,12 +33,20 @@ _sealed.def_impl(lambda *consts, jaxpr: _run_sealed(*consts, jaxpr=jaxpr.value))
 _sealed.def_abstract_eval(
     lambda *_, jaxpr: [*(v.aval for v in jaxpr.value.outvars), jax.core.ShapedArray((), bool)]
 )
-mlir.register_lowering(
-    _sealed,
-    lambda ctx, *consts, jaxpr: lower_with_new_token(
-        ctx, functools.partial(_run_sealed, jaxpr=jaxpr.value), consts
-    ),
-)
+
+_lowering = contextvars.ContextVar("lowering_sealed_program", default=False)
+is_lowering = _lowering.get
+
+
+def _lower_sealed(ctx: Any, *consts: Any, jaxpr: Any) -> Any:
+    previous = _lowering.set(True)
+    try:
+        return lower_with_new_token(ctx, functools.partial(_run_sealed, jaxpr=jaxpr.value), consts)
+    finally:
+        _lowering.reset(previous)
+
+
+mlir.register_lowering(_sealed, _lower_sealed)
 
 
 class _Opaque:
@@ -47,11 +56,14 @@ class _Opaque:
         self.value = value
 
 
-def seal(function: Callable[..., Any]) -> Callable[..., Any]:
+def seal(
+    function: Callable[..., Any], if_it_communicates: Callable[[], None] = lambda: None
+) -> Callable[..., Any]:
     @functools.wraps(function)
     def sealed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        if set(traced.effects) == {EFFECT}:
+        if set(traced.effects) == EFFECTS:
+            if_it_communicates()
             *results, marker = _sealed.bind(*traced.consts, jaxpr=_Opaque(traced.jaxpr))
         else:  # It does not communicate, or has other effects that need JAX's tokens anyway.
             results, marker = jaxpr_as_fun(traced)(), None
@@ -81,12 +93,23 @@ class Jitted:
         self._plain: Any = jax.jit(function, **options)
         if "out_shardings" in options:
             options = options | {"out_shardings": (options["out_shardings"], None)}
-        self._fast: Any = jax.jit(seal(function), **options)
+        self._fast: Any = jax.jit(seal(function, self._found_to_communicate), **options)
+        self._may_communicate = False
+
+    def _found_to_communicate(self) -> None:
+        """Called while tracing, which comes before the first run."""
+        self._may_communicate = True
+        queue.join()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():  # the outer program must see the effect
             return self._plain(*args, **kwargs)
-        queue.join()
+        if self._may_communicate:
+            try:
+                queue.join()
+            except queue.Taken:
+                if self._fast.eval_shape(*args, **kwargs)[1] is not None:  # with these arguments
+                    raise
         return dispatch(self._fast, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

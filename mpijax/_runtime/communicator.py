@@ -1,8 +1,10 @@
 """Communicators."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import jax
 
@@ -37,16 +39,18 @@ class Comm:
         mpi: The mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
     """
 
+    __module__ = "mpijax.comm"  # the path that pickles hold
+
     rank: int
     size: int
     local_rank: int
     mpi: MPI.Intracomm
     _id: int
 
-    def __init__(self, mpi4py_comm: "MPI.Intracomm | Comm") -> None:
-        parent = mpi4py_comm.mpi if isinstance(mpi4py_comm, Comm) else mpi4py_comm
-        _check_mpi4py(parent)
+    def __init__(self, mpi4py_comm: MPI.Intracomm | Comm) -> None:
+        _check_running()
         _wait_outside_trace("Comm()")
+        parent = as_mpi4py(mpi4py_comm)
         self._adopt(watched("Comm()", parent.Dup))
 
     def _register(self, mpi: MPI.Intracomm) -> Self:
@@ -62,7 +66,9 @@ class Comm:
         self._id = _native.add_communicator(
             handle(mpi), self.rank, self._members, nodes, self._layout
         )
+        self._handle = handle(mpi)
         _live[self._id] = self
+        _by_handle[self._handle] = self
         mpi.Set_attr(_WRAPPER, self)
         return self
 
@@ -74,7 +80,7 @@ class Comm:
     def _release(self) -> None:
         if self._id in _live:
             queue.drain()
-            del _live[self._id]
+            del _live[self._id], _by_handle[self._handle]
             self._programs.clear()
             _native.remove_communicator(self._id)
 
@@ -83,12 +89,12 @@ class Comm:
         _wait_outside_trace(what)
         _native.meet(resolve(self)._id, what, call_sites.caller())
 
-    def _split(self, what: str, color: int | None, key: int) -> "Comm | None":
+    def _split(self, what: str, color: int | None, key: int) -> Comm | None:
         self._meet(what)
         mpi = watched(what, lambda: self.mpi.Split(MPI.UNDEFINED if color is None else color, key))
         return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi))
 
-    def split(self, color: int | None, key: int = 0) -> "Comm | None":
+    def split(self, color: int | None, key: int = 0) -> Comm | None:
         """Collective. Groups the ranks of equal ``color``, ordered by ``key`` and then by rank.
 
         A rank whose ``color`` is None joins no group, and gets None.
@@ -97,7 +103,7 @@ class Comm:
             color = checks.within(color, "color", 0, 2**31)
         return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31))
 
-    def group(self, ranks: Sequence[int]) -> "Comm | None":
+    def group(self, ranks: Sequence[int]) -> Comm | None:
         """Collective, with the same ``ranks`` everywhere. New rank i is ``ranks[i]``.
 
         The other ranks get None.
@@ -110,7 +116,7 @@ class Comm:
 
     @property
     def transport(self) -> str:
-        """What carries this communicator's collectives on the host, such as "shm" or "mpi"."""
+        """What carries the collectives on the host: "shm", "two-level" or "mpi"."""
         return _native.route(resolve(self)._id)
 
     def to_world(self, rank: int) -> int:
@@ -142,11 +148,27 @@ class Comm:
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> str:
+        if self is not _world:
+            raise TypeError(
+                f"mpijax: {self!r} cannot be pickled, since its ranks must make it together. Only "
+                "mpijax.world() can; make this one again with split() or group() after loading."
+            )
+        return "_world"
+
     def __repr__(self) -> str:
+        if not hasattr(self, "_id"):
+            return "Comm(the world, before mpijax.init())"
         return f"Comm(id={self._id}, rank={self.rank}, size={self.size})"
 
 
-CommLike: TypeAlias = Comm | MPI.Intracomm | None
+if TYPE_CHECKING:
+    CommLike: TypeAlias = Comm | MPI.Intracomm | None
+else:  # naming mpi4py's class would start MPI
+    CommLike = Any
 
 
 def _wait_outside_trace(what: str) -> None:
@@ -158,53 +180,74 @@ def _wait_outside_trace(what: str) -> None:
     queue.drain()
 
 
-def _check_mpi4py(comm: Any) -> None:
+def _check_running() -> None:
+    queue.check_open()
+    if not _live:
+        raise RuntimeError(
+            "mpijax has not been started in this process; call mpijax.init() first. The import "
+            "does not do that with MPIJAX_AUTO_INIT=0, with mpi4py.rc.initialize = False, or in a "
+            "rank's worker process, which cannot communicate."
+        )
+
+
+def as_mpi4py(comm: Any) -> MPI.Intracomm:
+    comm = comm.mpi if isinstance(comm, Comm) else comm
     if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
         raise ValueError("mpijax: comm is COMM_NULL: it has been freed, or this rank is no member")
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(
             f"mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator, not {comm!r}"
         )
+    return comm  # type: ignore[return-value]
+
+
+def _borrow(comm: Any) -> Comm:
+    """Calls MPI only the first time, since a queued call may be inside it on another thread."""
+    if isinstance(comm, MPI.Comm) and (known := _by_handle.get(handle(comm))):
+        return known
+    if _serialized:
+        queue.drain()
+    return Comm.__new__(Comm)._register(as_mpi4py(comm))
 
 
 def resolve(comm: CommLike) -> Comm:
     """The live communicator that a ``comm=`` argument stands for."""
-    if comm is None:
-        comm = _world
     if not _live:
-        raise RuntimeError("mpijax: MPI has been finalized")
+        _check_running()
+    if comm is None:
+        return _world
     if not isinstance(comm, Comm):
-        _check_mpi4py(comm)
-        wrapper: Any = comm.Get_attr(_WRAPPER)
-        return wrapper or Comm.__new__(Comm)._register(comm)
+        return _borrow(comm)
     if comm._id not in _live:
         raise ValueError(f"mpijax: comm is communicator {comm._id}, which has been freed")
     return comm
 
 
 def world() -> Comm:
-    """All ranks of the job: a private duplicate of ``MPI.COMM_WORLD``."""
+    """All ranks: a private duplicate of ``MPI.COMM_WORLD``, or of what ``init`` was given."""
+    if not placements:
+        _check_running()
     return _world
 
 
 def rank(*, comm: CommLike = None) -> int:
     """The rank of this process, from 0."""
-    return (_world if comm is None else resolve(comm)).rank
+    return (world() if comm is None else resolve(comm)).rank
 
 
 def size(*, comm: CommLike = None) -> int:
     """The number of ranks, which is 1 without a launcher."""
-    return (_world if comm is None else resolve(comm)).size
+    return (world() if comm is None else resolve(comm)).size
 
 
 def local_rank(*, comm: CommLike = None) -> int:
     """The rank of this process among those on its node."""
-    return (_world if comm is None else resolve(comm)).local_rank
+    return (world() if comm is None else resolve(comm)).local_rank
 
 
 def ranks_on_host() -> list[int]:
     """The world ranks on this machine, whatever nodes are being simulated."""
-    host = placements[_world.rank].host
+    host = placements[world().rank].host
     return [rank for rank, placement in enumerate(placements) if placement.host == host]
 
 
@@ -214,6 +257,7 @@ def synchronize() -> None:
     Call it before using mpi4py on a communicator that jitted code also uses, and before another
     thread takes over the communication.
     """
+    world()
     try:
         queue.finish()
         _native.check_gpu_routes()
@@ -238,13 +282,24 @@ def root_in(comm: CommLike, root: Any) -> int:
 
 
 def open_world(mpi: MPI.Intracomm, everyone: list[Placement]) -> None:
-    global _world, _world_group, _WRAPPER
+    global _world_group, _WRAPPER, _serialized
+    _serialized = MPI.Query_thread() < MPI.THREAD_MULTIPLE
     placements[:] = everyone
     _world_group = mpi.Get_group()
     # MPI deletes a communicator's attributes when it is freed, whoever frees it.
     _WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
-    _world = Comm.__new__(Comm)._register(mpi)
-    _native.meet(_world._id, "import mpijax", call_sites.caller())
+    _world._register(mpi)
+    _native.meet(_world._id, "init()", call_sites.caller())
+
+
+def is_open() -> bool:
+    return bool(_live)
+
+
+def forget_all() -> None:
+    """For a forked child, which must leave them to its parent."""
+    _live.clear()
+    _by_handle.clear()
 
 
 def release_all() -> None:
@@ -254,6 +309,8 @@ def release_all() -> None:
 
 placements: list[Placement] = []  # by world rank
 _live: dict[int, Comm] = {}
-_world: Comm
+_by_handle: dict[int, Comm] = {}
+_world = Comm.__new__(Comm)  # it exists before start-up, so that any process can unpickle it
+_serialized = False
 _world_group: MPI.Group
 _WRAPPER: int

@@ -1,89 +1,113 @@
-"""Starts a rank, and ends the whole job when one rank fails."""
+"""The life of a rank: start, fork, failure and exit, in that order.
+
+csrc/runtime/ending.h takes over when Python has shut down.
+"""
 
 import atexit
-import ctypes
 import functools
-import gc
+import importlib
+import multiprocessing
+import os
 import re
 import signal
 import sys
-import time
+import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
 import jaxlib
+import mpi4py
 
 from .. import _native
-from . import communicator, mpi, placement, queue
+from .._jax import patches
+from . import communicator, mpi, placement, queue, settings
+from .communicator import CommLike
 from .mpi import MPI
 from .settings import Config, config
 
-_status = 0
+_IN_RANK = "_MPIJAX_IN_RANK"  # in the environment, for the workers that a rank starts
+
+_is_forked = False
+_is_ending = False
+_has_company = False  # whether the job has other processes
 
 
-def _fail(status: int, how: str, grace: float = 1.5) -> None:
-    global _status
-    interactive = hasattr(sys, "ps1") or sys.flags.inspect
-    if _status or interactive or not config.abort_on_error or MPI.Is_finalized():
-        return
-    _status = status % 256 or 1
-    # The rank's own clean-up comes first, but may itself wait for the others.
-    _native.abort_job_after(grace, _status)
-    print(f"mpijax: rank {MPI.COMM_WORLD.rank} {how}; ending the job", file=sys.stderr, flush=True)
-    sys.stdout.flush()
+# Start
 
 
-def abort_if_failed() -> None:
-    if _status:
-        sys.stdout.flush()
-        time.sleep(0.2)  # for ranks that are failing too to say why
-        _native.abort_job(_status)
+def on_import() -> None:
+    if _is_worker_of_a_rank():
+        if mpi.has_launcher():  # MPI_Init would wait for ever, should the program import mpi4py
+            mpi4py.rc.initialize = False
+    elif config.auto_init and (mpi.option("initialize") is not False or mpi.is_running()):
+        _start(None, "import mpijax")
 
 
-def _watch_exceptions() -> None:
-    show = sys.excepthook
-
-    def show_and_fail(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        show(kind, error, traceback)
-        if issubclass(kind, KeyboardInterrupt):
-            _fail(130, "was interrupted", grace=0.2)
-        else:
-            _fail(1, f"raised {kind.__name__}")
-
-    sys.excepthook = show_and_fail
+def _is_worker_of_a_rank() -> bool:
+    # A worker imports the main module before multiprocessing has told it about its parent.
+    command = " ".join(sys.orig_argv[1:])
+    is_starting = re.search(r"-c from multiprocessing\.(spawn|forkserver) import", command)
+    is_worker = bool(is_starting or multiprocessing.parent_process())
+    return is_worker and (_IN_RANK in os.environ or mpi.has_launcher())
 
 
-def _watch_exit_status() -> None:
-    """Python has no hook for an uncaught SystemExit, and hides the status from atexit.
+def init(comm: CommLike = None) -> None:
+    """Starts mpijax, and MPI if that is not running. ``import mpijax`` normally does it.
 
-    But the interpreter then reads the exception's ``code`` with no Python frame running, which
-    happens at no other time. So that attribute is wrapped, and behaves as before.
+    Collective over ``comm``, an mpi4py communicator whose ranks become ``mpijax.world()``. The
+    default is ``MPI.COMM_WORLD``. Calling it again is harmless.
     """
-    attributes = gc.get_referents(SystemExit.__dict__)[0]
-    original = attributes["code"]
-
-    def code(error: SystemExit) -> Any:
-        value = original.__get__(error)
-        if sys._getframe().f_back is None and value is not None and value != 0:
-            status = value if isinstance(value, int) else 1
-            _fail(status, f"exited with status {status}")
-        return value
-
-    attributes["code"] = property(code, original.__set__, original.__delete__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-
-    def exit(status: Any = None, /) -> NoReturn:
-        raise SystemExit(status)
-
-    if sys.version_info < (3, 12):  # whose own sys.exit leaves without making the exception
-        sys.exit = functools.wraps(sys.exit)(exit)
+    queue.check_open()
+    if not is_initialized():
+        _start(comm, "init()")
+    elif comm is not None:
+        queue.drain()
+        likeness = communicator.as_mpi4py(comm).Compare(communicator.world().mpi)
+        if likeness not in (MPI.IDENT, MPI.CONGRUENT):
+            raise ValueError(
+                "mpijax: comm has other ranks than the world that mpijax has already started on. "
+                "Set MPIJAX_AUTO_INIT=0 so that the import leaves the start to init(comm)."
+            )
 
 
-def install() -> None:
-    if MPI.COMM_WORLD.size > 1:
-        _watch_exceptions()
-        _watch_exit_status()
+def is_initialized() -> bool:
+    """Whether this process can communicate: ``init`` has run in it, and MPI has not ended."""
+    return communicator.is_open()
+
+
+def _start(comm: CommLike, what: str) -> None:
+    _native.set_joining(True)
+    try:
+        _take_over_process(what)
+        mpi.check_environment(config.check_launcher)
+        _check_jaxlib()
+        parent = MPI.COMM_WORLD if comm is None else communicator.as_mpi4py(comm)
+        _native.settings().world_rank = parent.rank
+        joined = communicator.watched(what, functools.partial(placement.join_job, parent))
+    finally:
+        _native.set_joining(False)
+    _extend_jax()
+    communicator.open_world(*joined)
+    Config._change = communicator.change_setting
+    if communicator.rank() == 0:
+        settings.warn_of_unknown_variables()
+        patches.warn_if_untested()
+
+
+def _take_over_process(what: str) -> None:
+    """All that is done once, even if the first start fails. From here on a failure ends the job."""
+    global _has_company
+    if _native.settings().world_rank >= 0:
+        return
+    _native.start_watchdog()
+    finalize, mpi4py_finalizes = communicator.watched(what, mpi.start)
+    mpi.bind()
+    os.environ[_IN_RANK] = "1"
+    _native.settings().world_rank, _has_company = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size > 1
+    os.register_at_fork(after_in_child=_disown)
+    _watch_ctrl_c()
+    _watch_exit(finalize, mpi4py_finalizes)
 
 
 def _check_jaxlib() -> None:
@@ -100,36 +124,146 @@ def _check_jaxlib() -> None:
         )
 
 
-def _finish_work() -> None:
-    abort_if_failed()
-    queue.drain()
+def _extend_jax() -> None:
+    for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
+        for name, handler in _native.targets(cuda=platform == "CUDA").items():
+            jax.ffi.register_ffi_target(name, handler, platform=platform)
+    patches.apply(before_jit=queue.take_turn, after_jit=queue.dispatched)
+
+
+# Fork
+
+
+def _disown() -> None:
+    global _is_forked
+    _is_forked = True
+    communicator.forget_all()
+    queue.close("this process is a fork of a rank, and only the rank itself can communicate")
+
+
+# Failure
+
+
+def _watch_ctrl_c() -> None:
+    """Lets Ctrl-C stop a call that Python is stuck in. A program's own handler is left alone."""
+
+    def handled(number: int, frame: Any) -> None:
+        _native.set_interrupted(False)  # so that calls which save the work may take their time
+        signal.default_int_handler(number, frame)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, handled)
+        _native.hook_ctrl_c()
+
+
+def _may_abort() -> bool:
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    return _has_company and config.abort_on_error and not interactive and not MPI.Is_finalized()
+
+
+def _fail(status: int, how: str) -> None:
+    if _is_forked or _may_abort():
+        _native.fail(status, how)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """Debuggers and pytest set ``sys.last_value`` too, but not from the outermost frame."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback and traceback.tb_frame.f_back is None:
+        outermost = traceback.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
+        return sys.last_value if outermost else None
+    return None
+
+
+class _ExitStatus:
+    """Rides on a SystemExit. If nobody catches that, it is dropped with no frame left running."""
+
+    def __init__(self, status: Any) -> None:
+        self.status = status % 256 if isinstance(status, int) else int(status is not None)
+
+    def __del__(self) -> None:
+        if _is_ending or threading.current_thread() is not threading.main_thread():
+            return
+        if self.status and sys._getframe().f_back is None:
+            _fail(self.status, f"exited with status {self.status}")
+
+
+def _watch_sys_exit() -> None:
+    """Only for a program whose MPI mpi4py finalizes, which it does before the status is known."""
+
+    def marked(error: SystemExit) -> SystemExit:
+        vars(error)["_mpijax"] = _ExitStatus(error.code)
+        return error
+
+    @functools.wraps(sys.exit)
+    def exit(status: Any = None, /) -> NoReturn:
+        raise marked(SystemExit() if status is None else SystemExit(status))
+
+    sys.exit = exit
+
+
+# Exit
+
+
+def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
+    _native.prepare_ending(finalize, mpi4py_finalizes)
+    if mpi4py_finalizes:
+        _watch_sys_exit()
+    # Python has no public hook for the moment before it waits for threads. The pools use this one
+    # to wait for their workers, and the last to register runs first.
+    for pool in ("thread", "process"):
+        importlib.import_module(f"concurrent.futures.{pool}")
+    try:
+        threading._register_atexit(_begin_ending)  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        atexit.register(_begin_ending)
+    atexit.register(_finish_queue, _AfterExitHandlers())
+    # MPI_Finalize begins by deleting the attributes of COMM_SELF.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)
+
+
+def _begin_ending() -> None:
+    global _is_ending
+    _is_ending, error = True, _uncaught_exception()
+    if not _is_forked:
+        _native.begin_ending(_may_abort())
+    if isinstance(error, KeyboardInterrupt):
+        _fail(128 + signal.SIGINT, "was interrupted")
+        queue.give_up()
+    elif error is not None:
+        _fail(1, f"raised {type(error).__name__}")
+
+
+def _finish_queue(*_: Any) -> None:
+    """Before JAX's own exit handlers, since NCCL must go before CUDA does."""
+    if is_initialized():
+        queue.drain()
+        _native.forget_gpu_routes()
+
+
+class _AfterExitHandlers:
+    """Handlers that were registered before ours run after it, and may still communicate.
+
+    atexit keeps the arguments of all handlers until the last one has run, and then drops this.
+    """
+
+    def __del__(self) -> None:
+        _leave()
+
+
+def _leave() -> None:
+    if not is_initialized():
+        return
+    _finish_queue()
     for request in _native.abandon_requests():
         print(f"mpijax: rank {communicator.rank()} never waited for {request}", file=sys.stderr)
-    _native.forget_gpu_routes()  # NCCL must go before CUDA does
     _native.leave()
 
 
 def _before_finalize(*_: Any) -> None:
-    _finish_work()
+    """For a program that calls ``MPI.Finalize()`` itself."""
+    _leave()
     communicator.release_all()
-
-
-def start() -> None:
-    """Collective."""
-    mpi.check_environment()
-    mpi.bind()
-    install()
-    atexit.register(abort_if_failed)
-    _check_jaxlib()
-    for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
-        for name, handler in _native.targets(cuda=platform == "CUDA").items():
-            jax.ffi.register_ffi_target(name, handler, platform=platform)
-    # A program that handles Ctrl-C itself may want to go on communicating.
-    _native.start_watchdog(
-        MPI.COMM_WORLD.rank, signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    communicator.open_world(*communicator.watched("import mpijax", placement.join_job))
-    Config._change = communicator.change_setting
-    atexit.register(_finish_work)
-    # MPI_Finalize begins by deleting the attributes of COMM_SELF.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)
+    queue.close("MPI has been finalized")
+    _native.say_farewell()

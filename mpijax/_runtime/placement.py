@@ -1,4 +1,4 @@
-"""Finds out where the ranks are."""
+"""Finds out where the ranks are, and agrees on their settings."""
 
 import os
 import socket
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import _native
-from . import cuda, mpi
+from . import cuda, mpi, settings
+from .cpu_quota import Quota, quotas
 from .mpi import MPI
 from .settings import config
 
@@ -16,28 +17,31 @@ class Placement:
     node: int  # the lowest world rank that shares memory with this one
     host: str
     cores: int  # a bit for each core that the rank may run on
+    quotas: tuple[Quota, ...]
     has_gpu: bool
 
 
-def _join_node(world: MPI.Intracomm) -> Placement:
+def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
+    """Also gives whether this rank can see, without asking, how all the others are doing."""
     node = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank))
     neighbours = node.allgather(world.rank)
-    _native.open_presence(mpi.handle(node), node.rank, neighbours)
+    sees_neighbours = _native.open_presence(mpi.handle(node), node.rank, neighbours)
     node.Free()
-    return Placement(
-        neighbours[0],
-        socket.gethostname(),
-        sum(1 << c for c in os.sched_getaffinity(0)),
-        cuda.is_expected(),
-    )
+    cores = sum(1 << core for core in os.sched_getaffinity(0))
+    own = Placement(neighbours[0], socket.gethostname(), cores, tuple(quotas()), cuda.is_expected())
+    return own, sees_neighbours and len(neighbours) == world.size
 
 
-def _is_crowded(placements: list[Placement], host: str) -> bool:
-    neighbours = [placement for placement in placements if placement.host == host]
+def is_crowded(own: Placement, placements: Sequence[Placement]) -> bool:
+    """Whether more ranks share this rank's cores, or its CPU quota, than can run at once."""
+    neighbours = [placement for placement in placements if placement.host == own.host]
     cores = 0
     for neighbour in neighbours:
         cores |= neighbour.cores
-    return len(neighbours) > cores.bit_count()
+    return len(neighbours) > cores.bit_count() or any(
+        sum(quota in neighbour.quotas for neighbour in neighbours) > max(quota.cores, 1)
+        for quota in own.quotas
+    )
 
 
 def _simulate_nodes(placements: Sequence[Placement], labels: Sequence[int]) -> list[Placement]:
@@ -50,15 +54,25 @@ def _simulate_nodes(placements: Sequence[Placement], labels: Sequence[int]) -> l
     return [replace(p, node=pairs.index(pair)) for p, pair in zip(placements, pairs, strict=True)]
 
 
-def join_job() -> tuple[MPI.Intracomm, list[Placement]]:
-    world = MPI.COMM_WORLD.Dup()
+def _raise_faults(faults: Sequence[list[str]], own_rank: int) -> None:
+    for rank in (own_rank, *range(len(faults))):
+        if faults[rank]:
+            raise ValueError(faults[rank][0] + ("" if rank == own_rank else f" (on rank {rank})"))
+
+
+def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", list[Placement]]:
+    """Collective. Gives a private duplicate of ``parent``, and the placement of each rank."""
+    world = parent.Dup()
     world.Set_errhandler(MPI.ERRORS_RETURN)
-    own = _join_node(world)
-    placements, settings = zip(*world.allgather((own, vars(config))), strict=True)
-    config._agree(list(settings))
+    own, sees_everyone = _join_node(world)
+    _native.join_ending(mpi.handle(world.Dup()), sees_everyone)
+    everyones = world.allgather((own, vars(config), settings.faults))
+    placements, values, faults = zip(*everyones, strict=True)
+    _raise_faults(faults, world.rank)
+    config._agree(list(values))
     if len({placement.has_gpu for placement in placements}) > 1:  # only this route serves both
         config._store("gpu_transport", "staged")
     _native.settings().nccl_library = cuda.packaged_nccl()
     _native.settings().node = [placement.host for placement in placements].index(own.host)
-    _native.settings().crowded = _is_crowded(list(placements), own.host)
+    _native.settings().crowded = is_crowded(own, placements)
     return world, _simulate_nodes(placements, config.nodes) if config.nodes else list(placements)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from .. import _native
-from .._jax import patches, private
+from .._jax import private
 
 _LONGEST = 32
 
@@ -21,6 +21,23 @@ _markers: list[Any] = []  # for each program, a token or an array that is ready 
 _failures_seen = 0
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
+_closed = ""
+
+
+class Taken(RuntimeError):
+    """Another thread owns the queue."""
+
+
+def close(reason: str) -> None:
+    """Forgets what is queued, and refuses all later calls."""
+    global _owner, _closed
+    _owner, _closed = None, reason
+    _markers.clear()
+
+
+def check_open() -> None:
+    if _closed:
+        raise RuntimeError(f"mpijax: {_closed}")
 
 
 def claim() -> None:
@@ -28,16 +45,18 @@ def claim() -> None:
     thread = threading.current_thread()
     if thread is _owner:
         return
+    check_open()
     with _handover:
         if _owner and _owner.is_alive():
-            raise RuntimeError(
+            raise Taken(
                 f"mpijax: thread {thread.name!r} cannot communicate while {_owner.name!r} does, "
                 "since the order of their calls could differ between ranks. Let that thread end, "
                 "or call mpijax.synchronize() in it first."
             )
         _owner = thread
     drain()
-    private.forget_tokens()
+    # Another thread may have seen a failure, whose token this one still holds.
+    private.forget_failed_tokens() if _native.failures() else private.forget_token()
 
 
 def release() -> None:
@@ -53,7 +72,7 @@ def _failure_of(marker: Any) -> Exception | None:
     try:
         marker.block_until_ready()
     except jax.errors.JaxRuntimeError as error:
-        private.forget_tokens()
+        private.forget_failed_tokens()
         return error
     return None
 
@@ -89,6 +108,15 @@ def drain() -> None:
         _report(_wait())
 
 
+def give_up() -> None:
+    """After a Ctrl-C: lets the queued calls finish, unless they are stuck."""
+    _native.set_interrupted(True)
+    try:
+        drain()
+    finally:
+        _native.set_interrupted(False)
+
+
 def take_turn() -> None:
     """Before a call that must not overlap those that are queued."""
     claim()
@@ -105,6 +133,3 @@ def join() -> None:
     claim()
     if len(_markers) >= _LONGEST or not _has_one_device():
         drain()
-
-
-patches.observe_jit_calls(before=take_turn, after=dispatched)

@@ -1,6 +1,10 @@
 """Settings. Each is an attribute of ``mpijax.config`` and an ``MPIJAX_*`` environment variable."""
 
+import difflib
+import math
 import os
+import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,10 +15,13 @@ _SWITCHES = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
     **dict.fromkeys(("0", "false", "off", "no"), False),
 }
+_UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_DURATION = "a number of seconds, or a time such as 90s, 5m or 2h"
+_BUILD_VARIABLES = {"MPIJAX_WERROR", "MPIJAX_SANITIZE"}
 
 
 def _switch(value: Any) -> bool:
-    return _SWITCHES[str(value).lower()]
+    return _SWITCHES[str(value).strip().lower()]
 
 
 def _count(value: Any) -> int:
@@ -23,14 +30,18 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def _seconds(value: Any) -> float:
-    if not float(value) >= 0:
+def _seconds(value: Any, for_none: float) -> float:
+    """Takes 90, "90s", "1.5m", "2h" and "none"."""
+    if (text := str(value).strip().lower()) in ("none", "off", "never", "false"):
+        return for_none
+    number, unit = re.fullmatch(r"(.*?)\s*(ms|s|sec|m|min|h|)", text, re.S).groups()  # type: ignore[union-attr]
+    if not float(number) >= 0:
         raise ValueError
-    return float(value)
+    return float(number) * _UNITS[unit]
 
 
 def _route(value: Any) -> str:
-    if value not in ("auto", "staged", "mpi", "nccl"):
+    if (value := str(value).strip().lower()) not in ("auto", "staged", "mpi", "nccl"):
         raise ValueError
     return value
 
@@ -58,14 +69,15 @@ class Setting:
 
 
 SETTINGS = {
+    "auto_init": Setting(True),
+    "check_launcher": Setting(True),
     "shm": Setting(True, agree=all),
     "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
     "two_level": Setting(True, agree=all),
     "check": Setting(False, agree=any),
-    "timeout": Setting(
-        0.0, lambda value: _seconds(value or 0), "a number of seconds, or 0 for none"
-    ),
-    "warn_after": Setting(300.0, _seconds, "a number of seconds"),
+    "timeout": Setting(0.0, lambda value: _seconds(value or 0, 0.0), f"{_DURATION}, or none"),
+    "warn_after": Setting(300.0, lambda value: _seconds(value, math.inf), f"{_DURATION}, or none"),
+    "exit_grace": Setting(30.0, lambda value: min(_seconds(value, 0.0), 1e9), _DURATION),
     "log": Setting(False),
     "abort_on_error": Setting(True),
     "gpu_transport": Setting("auto", _route, "auto, staged, mpi or nccl", agree=_one_route),
@@ -84,18 +96,45 @@ def parse(name: str, value: Any, shown_as: str) -> Any:
         ) from None
 
 
+# What is wrong in the environment. Start-up raises it on all ranks, so that none is left waiting.
+faults: list[str] = []
+
+
+def _from_environment(name: str) -> Any:
+    variable = f"MPIJAX_{name.upper()}"
+    try:
+        if given := os.environ.get(variable, "").strip():
+            return parse(name, given, variable)
+    except ValueError as error:
+        faults.append(str(error))
+    return SETTINGS[name].default
+
+
+def warn_of_unknown_variables() -> None:
+    names = [name.upper() for name in SETTINGS]
+    for variable in sorted(os.environ.keys() - _BUILD_VARIABLES):
+        prefix, _, name = variable.partition("_")
+        if prefix == "MPIJAX" and name not in names:
+            close = difflib.get_close_matches(name.upper(), names, 1)
+            advice = f"; did you mean MPIJAX_{close[0]}?" if close else ""
+            warnings.warn(f"mpijax: {variable} is no setting, and is ignored{advice}", stacklevel=1)
+
+
 class Config:
     """The settings, which start from the environment.
 
     Assigning one that chooses a transport or a check is collective over the world.
     """
 
+    auto_init: bool
+    check_launcher: bool
     shm: bool
     shm_dir: str
     two_level: bool
     check: bool
     timeout: float
     warn_after: float
+    exit_grace: float
     log: bool
     abort_on_error: bool
     gpu_transport: str
@@ -104,13 +143,11 @@ class Config:
     nodes: tuple[int, ...]
 
     # Set at start-up, since a change may have to be agreed over the world communicator.
-    _change: ClassVar[Callable[[str, Any], None]]
+    _change: ClassVar[Callable[[str, Any], None] | None] = None
 
     def __init__(self) -> None:
-        for name, setting in SETTINGS.items():
-            variable = f"MPIJAX_{name.upper()}"
-            given = os.environ.get(variable)
-            self._store(name, parse(name, given, variable) if given else setting.default)
+        for name in SETTINGS:
+            self._store(name, _from_environment(name))
 
     def update(self, name: str, value: Any) -> None:
         """The same as assigning the attribute."""
@@ -118,9 +155,9 @@ class Config:
             raise AttributeError(
                 f"mpijax: there is no setting {name!r}, only {', '.join(SETTINGS)}"
             )
-        if name == "nodes":
-            raise AttributeError("mpijax: nodes is read at import; set MPIJAX_NODES")
-        Config._change(name, parse(name, value, f"config.{name}"))
+        if name == "nodes" and Config._change:
+            raise AttributeError("mpijax: nodes is read at start-up; set MPIJAX_NODES")
+        (Config._change or self._store)(name, parse(name, value, f"config.{name}"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.update(name, value)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from mpi4py import MPI
 
 from .. import collectives, p2p
 from .._ops import operators
@@ -16,7 +17,6 @@ from .._ops import reduce as reducing
 from .._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from .._primitive.eager import public
 from .._primitive.operation import Operation, plan_for
-from .._runtime.mpi import MPI
 from ..comm import CommLike, resolve
 from ..config import config, parse
 

@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from .asserts import showing_values
+
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -20,6 +22,12 @@ IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --versio
 # Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
+# Most programs recur on other ranks, in other jobs and in later runs.
+CACHE = {
+    "JAX_COMPILATION_CACHE_DIR": str(ROOT / "build" / "jax-cache"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+
 # Set by `make test-gpu`: the ranks of the pools then run on real GPUs, by this route.
 ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
 
@@ -27,11 +35,14 @@ ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
 def environment(**settings):
     """The variables for a job. ``shm=0`` stands for MPIJAX_SHM=0; capitals are taken as given."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MPIJAX_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
     return {
         **inherited,
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_btl": "self,sm",  # looking for networks takes Open MPI a second
         "JAX_PLATFORMS": "cpu",
+        **CACHE,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
         **{k if k.isupper() else f"MPIJAX_{k.upper()}": str(v) for k, v in settings.items()},
     }
@@ -89,5 +100,5 @@ rank = mpijax.rank()
 
 def write_script(folder, source, prelude=PRELUDE):
     path = folder / "job.py"
-    path.write_text(prelude + textwrap.dedent(source))
+    path.write_text(showing_values(prelude + textwrap.dedent(source)))
     return path

@@ -117,4 +117,16 @@ def serve(address):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    import pytest
+
+    class Server:
+        """Serves from within a pytest session, whose import hook makes asserts show values."""
+
+        def pytest_collection(self):
+            pytest.register_assert_rewrite("harness.ranks")
+            serve(sys.argv[1])
+            pytest.exit("served", 0)
+
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    options = ["-qs", "--noconftest", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+    sys.exit(pytest.main([*options, "-p", "no:logging", "-p", "no:warnings"], [Server()]))

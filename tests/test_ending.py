@@ -1,0 +1,178 @@
+"""How a rank ends: failures, signals, forks and exit handlers."""
+
+import os
+import signal
+import time
+
+import pytest
+from harness.faults import both_transports, fails, seconds_until_ended, started
+from harness.launch import PRELUDE, finish, run, write_script
+
+MPI4PY_FIRST = "from mpi4py import MPI\n"  # which then finalizes MPI itself
+
+
+@pytest.mark.parametrize(
+    "before, fault, message, status",
+    [
+        ("", "1 / 0", "ZeroDivisionError: division by zero", 1),
+        ("", "sys.exit(3)", "rank 1 exited with status 3", 3),
+        (MPI4PY_FIRST, "sys.exit(3)", "rank 1 exited with status 3", 3),
+        ("", "raise SystemExit('no input')", "no input", 1),
+    ],
+)
+def test_one_rank_fails_and_the_job_ends(tmp_path, before, fault, message, status):
+    source = f"""
+        try:
+            sys.exit(9)
+        except SystemExit as caught:
+            assert caught.code == 9
+        if rank == 1:
+            {fault}
+        time.sleep(60)
+    """
+    outcome = fails(tmp_path, source, within=5, before=before)
+    assert message in outcome.stderr
+    assert outcome.status == status
+
+
+def test_aborting_can_be_turned_off(tmp_path):
+    source = """
+        if rank == 1:
+            1 / 0
+        time.sleep(2.5)
+        print("still here", flush=True)
+    """
+    assert "still here" in fails(tmp_path, source, within=9, abort_on_error=0).stdout
+
+
+SAVES_ITS_WORK = """
+import atexit, os, threading, time
+log = open(f"log{os.getpid()}", "w")
+atexit.register(log.write, " handler")
+
+def write_slowly(seconds):
+    time.sleep(seconds)
+    log.write(" thread")
+"""
+
+
+@pytest.mark.parametrize(
+    "before, fault, status",
+    [
+        ("", "1 / 0 if rank else mpijax.barrier()", 1),
+        (MPI4PY_FIRST, "1 / 0 if rank else mpijax.barrier()", 1),
+        ("", "sys.exit(3)", 3),
+    ],
+)
+def test_failing_ranks_shut_down_as_python_does(tmp_path, before, fault, status):
+    """The ranks take different times over it, so that neither may cut the other off."""
+    source = f"""
+        log.write("main")
+        threading.Thread(target=write_slowly, args=[2.5 * (rank == 0)]).start()
+        {fault}
+    """
+    outcome = fails(tmp_path, source, within=9, before=before + SAVES_ITS_WORK, cwd=tmp_path)
+    assert outcome.status == status
+    assert [log.read_text() for log in tmp_path.glob("log*")] == 2 * ["main thread handler"]
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "sys.exit(3)"])
+def test_a_shutdown_that_never_ends_is_cut_off(tmp_path, fault):
+    source = f"""
+        import threading
+        if rank == 1:
+            threading.Thread(target=time.sleep, args=[60]).start()
+            {fault}
+        mpijax.barrier()
+    """
+    assert "MPIJAX_EXIT_GRACE" in fails(tmp_path, source, within=7, exit_grace=1).stderr
+
+
+def test_an_exit_that_mpi4py_hides_is_noticed_by_those_who_wait(tmp_path):
+    source = """
+        if rank == 1:
+            raise SystemExit(3)
+        mpijax.barrier()
+    """
+    assert "but rank 1 exited" in fails(tmp_path, source, within=6, before=MPI4PY_FIRST).stderr
+
+
+def test_an_exit_handler_from_before_the_import_may_communicate(tmp_path):
+    source = """
+        import atexit, time
+
+        @atexit.register
+        def total():
+            time.sleep(0.6 * mpijax.rank())
+            print(mpijax.allreduce(1), end="")
+
+        import mpijax
+    """
+    assert run(2, [write_script(tmp_path, source, "")]).succeeded().stdout == "22"
+
+
+@both_transports
+def test_ctrl_c_ends_a_blocked_job(tmp_path, shm):
+    job, pids = started(tmp_path, "time.sleep(60 * rank); mpijax.barrier()", shm=shm)
+    time.sleep(0.5)
+    os.kill(pids[0], signal.SIGINT)
+    assert seconds_until_ended(pids) < 2
+    outcome = finish(job)
+    assert outcome.status != 0 and "interrupted" in outcome.stderr
+
+
+def test_a_checkpoint_after_ctrl_c_takes_its_time_and_a_second_one_stops_it(tmp_path):
+    source = """
+        try:
+            time.sleep(60)
+        except KeyboardInterrupt:
+            time.sleep(0.8 * rank)
+            saved = mpijax.gather(rank + 5)
+            rank or print(saved, flush=True)
+            time.sleep(60 * rank)
+            mpijax.gather(rank)
+    """
+    job, pids = started(tmp_path, source)
+    for pid in pids:
+        os.kill(pid, signal.SIGINT)
+    assert job.stdout.readline() == "[5 6]\n"
+    time.sleep(0.3)
+    for pid in pids:
+        os.kill(pid, signal.SIGINT)
+    assert seconds_until_ended(pids) < 3 and finish(job).status != 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_rank_that_is_done_lets_another_finish_its_checkpoint(tmp_path, number):
+    source = f"""
+        import signal
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            os.kill(os.getpid(), {int(number)})
+            time.sleep(60)
+        finally:
+            saved = mpijax.gather(rank + 5)
+            if rank == 0:
+                time.sleep(2.5)
+                np.save("checkpoint", saved)
+    """
+    assert fails(tmp_path, source, within=9, cwd=tmp_path).status == 128 + number
+    assert (tmp_path / "checkpoint.npy").exists()
+
+
+@pytest.mark.parametrize("before", ["", MPI4PY_FIRST])
+def test_a_forked_child_leaves_the_job_alone(tmp_path, before):
+    source = """
+        def child(ending):
+            if (pid := os.fork()) == 0:
+                assert (mpijax.rank(), mpijax.is_initialized()) == (rank, False)
+                ending()
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+        if rank == 1:
+            assert [child(f) for f in (sys.exit, lambda: sys.exit(3), mpijax.barrier)] == [0, 3, 1]
+            time.sleep(0.5)
+        assert mpijax.allreduce(1) == 2
+    """
+    outcome = run(2, [write_script(tmp_path, source, before + PRELUDE)]).succeeded()
+    assert "is a fork of a rank" in outcome.stderr and "ending the job" not in outcome.stderr
