@@ -16,7 +16,7 @@ ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
 .PHONY: demo docs lint bench soak on-gpu
-.PHONY: test test-compat test-install test-slow test-sanitizers test-headers test-gpu
+.PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -37,6 +37,9 @@ docs: $(VENV)/with-lint
 	$(BIN)/ruff format --quiet mpijax/_native.pyi
 	$(BIN)/ruff check --quiet --fix mpijax/_native.pyi
 
+test-large: $(VENV)/with-test
+	$(BIN)/pytest -q -m slow -k 'allreduce and 2147483664'
+
 test-slow: $(VENV)/with-test $(VENV)/with-veros
 	$(BIN)/pytest -q -m slow
 
@@ -52,7 +55,7 @@ test-sanitizers: build/shm_stress
 build/shm_stress: $(NATIVE)
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
-	  csrc/shm/collectives.cc csrc/shm/steps.cc csrc/journal/mismatch.cc csrc/journal/names.cc csrc/reduce/kernel.cc
+	  $(addprefix csrc/,shm/collectives.cc shm/steps.cc journal/mismatch.cc journal/names.cc reduce/kernel.cc)
 
 test-headers: $(VENV)/with-test
 	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13
@@ -75,13 +78,16 @@ OPERATIONS ?= 1000000
 RANKS ?= 2 3 4 8
 soak: $(VENV)/built
 	for ranks in $(RANKS); do \
-	  timeout 14400 mpiexec -n $$ranks python tests/soak.py --operations $(OPERATIONS) || exit; \
+	  UCX_MEM_EVENTS=no timeout 14400 mpiexec -n $$ranks \
+	    python tests/soak.py --operations $(OPERATIONS) || exit; \
 	done
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=. $(BIN)/lint-imports --no-cache
+	.ci/check-includes
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 bench: $(VENV)/with-examples $(VENV)/mpi4jax
