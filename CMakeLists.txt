@@ -24,6 +24,7 @@ find_python_package(nanobind NANOBIND_DIR)
 find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+list(FILTER SOURCES EXCLUDE REGEX "/xla_bridge/library/")
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
@@ -37,4 +38,13 @@ if(MPIJAX_SANITIZE)
   target_link_options(_native PRIVATE -fsanitize=${MPIJAX_SANITIZE})
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION mpijax)
+# What jaxlib takes for an MPI, in sharded programs.
+set(BRIDGE "${CMAKE_SOURCE_DIR}/csrc/xla_bridge/library")
+add_custom_command(OUTPUT stubs.cc DEPENDS "${BRIDGE}/write_stubs.py"
+                   COMMAND Python::Interpreter "${BRIDGE}/write_stubs.py" "${JAXLIB_DIR}" stubs.cc)
+add_library(mpijax_xla_bridge MODULE "${BRIDGE}/abi.cc" stubs.cc)
+set_target_properties(mpijax_xla_bridge PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_include_directories(mpijax_xla_bridge PRIVATE csrc)
+target_compile_options(mpijax_xla_bridge PRIVATE -Wall -Wextra $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+
+install(TARGETS _native mpijax_xla_bridge LIBRARY DESTINATION mpijax)

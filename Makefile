@@ -15,7 +15,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo docs lint bench soak on-gpu
+.PHONY: demo docs lint bench bench-calls bench-sharded soak on-gpu
 .PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu
 
 demo: $(VENV)/built
@@ -40,7 +40,7 @@ docs: $(VENV)/with-lint
 test-large: $(VENV)/with-test
 	$(BIN)/pytest -q -m slow -k 'allreduce and 2147483664'
 
-test-slow: $(VENV)/with-test $(VENV)/with-veros
+test-slow: $(VENV)/with-test $(VENV)/with-veros $(VENV)/with-netket
 	$(BIN)/pytest -q -m slow
 
 # Python is not instrumented, so the sanitizer is preloaded, and cannot tell leaks from caches.
@@ -90,14 +90,19 @@ lint: $(VENV)/with-lint
 	.ci/check-includes
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-bench: $(VENV)/with-examples $(VENV)/mpi4jax
+bench: bench-calls bench-sharded
+
+bench-calls: $(VENV)/with-examples $(VENV)/mpi4jax
 	$(ON_TWO_RANKS) --bind-to core python benchmarks/run.py $(ARGS)
+
+bench-sharded: $(VENV)/with-netket
+	python benchmarks/sharded.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
-$(VENV)/built: $(BIN)/uv pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+$(VENV)/built: $(BIN)/uv pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 	$(INSTALL) --reinstall-package mpijax --editable . "$(JAX)" $(MPI)
 	touch $@
 

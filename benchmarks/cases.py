@@ -13,6 +13,7 @@ import peers
 from mpi4py import MPI
 from peers import mpi4jax
 from timing import WORLD, Runner, compiled_loop, from_python
+from units import name_size
 
 import mpijax
 
@@ -23,11 +24,6 @@ RING = {"dest": (RANK + 1) % SIZE, "source": (RANK - 1) % SIZE}
 
 Runners = dict[str, Runner]
 Cases = Iterator[tuple[str, Runners]]
-
-
-def name_size(size: int) -> str:
-    power = (size.bit_length() - 1) // 10
-    return f"{size >> 10 * power} {('B', 'KiB', 'MiB')[power]}"
 
 
 def payload(size: int, dtype: Any = np.float32) -> np.ndarray:

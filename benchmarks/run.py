@@ -14,15 +14,11 @@ import jax
 import peers
 from mpi4py import MPI
 from timing import WORLD, compare, cpu_ticks
+from units import duration
 
 import mpijax
 
 Times = dict[str, dict[str, float]]  # seconds, by case and implementation
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {unit}"
 
 
 def rows(group: str, results: Times) -> list[str]:

@@ -11,6 +11,7 @@
 #include "runtime/registry.h"
 #include "runtime/requests.h"
 #include "runtime/watchdog.h"
+#include "xla_bridge/backend.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -113,6 +114,7 @@ NB_MODULE(_native, m) {
   m.def("begin_ending", &ending::begin, "may_abort"_a);
   m.def("fail", &ending::fail, "status"_a, "how"_a);
   m.def("leave", [] { presence::advance(presence::Stage::kLeft); });
+  m.def("worst_status", &presence::worst_status);
   m.def("say_farewell", &ending::say_farewell, without_gil);
 
   m.def(
@@ -120,6 +122,13 @@ NB_MODULE(_native, m) {
       [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
+
+  m.def(
+      "open_xla_bridge",
+      [](std::int64_t id) { return reinterpret_cast<std::uintptr_t>(xla_bridge::open(id)); },
+      "id"_a, without_gil);
+  m.def("xla_bridge_is_started", &xla_bridge::is_started);
+  m.def("announce_clique", &xla_bridge::announce, "members"_a);
 
   m.def("has_cuda_driver", &gpu::has_driver);
   m.def("gpu_count", &gpu::device_count);

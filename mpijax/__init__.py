@@ -5,6 +5,13 @@ import pkgutil
 # In a checkout this folder shadows the installed package, which alone holds the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from ._runtime.settings import config as _config
+
+if _config.sharding:  # which has to come before anything imports JAX
+    from ._runtime import bridge_library as _bridge_library
+
+    _bridge_library.import_jaxlib()
+
 from . import compat, random, stats
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.sealing import jit

@@ -15,7 +15,7 @@ import numpy as np
 import mpijax
 
 from . import _native
-from ._runtime import mpi
+from ._runtime import bridge_library, mpi
 from ._runtime.communicator import placements as _placements
 from ._runtime.mpi import MPI
 from ._runtime.placement import Placement
@@ -23,6 +23,12 @@ from ._runtime.placement import Placement
 mpijax.init()
 RANK, SIZE = mpijax.rank(), mpijax.size()
 _THREAD_LEVELS = {MPI.THREAD_SERIALIZED: "serialized", MPI.THREAD_MULTIPLE: "multiple"}
+
+
+def _sharding() -> str:
+    if mpijax.config.sharding:
+        return f"on, with {jax.process_count()} JAX process(es)"
+    return bridge_library.incompatibility() or "ready; start such a program with mpijax-run"
 
 
 def _findings() -> dict[str, str]:
@@ -40,6 +46,7 @@ def _findings() -> dict[str, str]:
         "devices": ", ".join(f"{kind} on {count} rank(s)" for kind, count in devices.items()),
         "transport": f"{mpijax.world().transport}, with {_native.instruction_set()} kernels",
     }
+    findings["sharding"] = _sharding()
     if jax.default_backend() == "gpu":
         routes = {"nccl": _native.has_nccl(), "mpi": _native.mpi_is_cuda_aware(), "staged": True}
         available = ", ".join(name for name, found in routes.items() if found)

@@ -39,7 +39,16 @@ def test_links_files_and_make_targets_exist():
 
 def test_the_self_check_reports_once_and_names_misconfigurations(tmp_path):
     report = run(2, ["-m", "mpijax"], shm_dir=tmp_path / "missing").succeeded().stdout
-    for topic in ("versions", "MPI", "ranks", "binding", "devices", "transport", "allreduce"):
+    for topic in (
+        "versions",
+        "MPI",
+        "ranks",
+        "binding",
+        "devices",
+        "transport",
+        "sharding",
+        "allreduce",
+    ):
         assert len(re.findall(rf"^{topic}:", report, re.M)) == 1
     assert re.search(r"checks: +passed", report)
     assert "--bind-to core" in report and "missing is full or missing" in report

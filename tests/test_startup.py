@@ -102,9 +102,18 @@ def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings
         import atexit, os, signal, sys, jax, pytest
         from jax.interpreters.batching import fancy_primitive_batchers as rules
 
+        at_exit, register = [], atexit.register
+
+        def spy(function, *args):
+            if "mpijax" in str(function.__module__):
+                at_exit.append(function)
+            return register(function, *args)
+
+        atexit.register = spy
+
         def hooks():
             cond = rules[jax.lax.cond_p]
-            return sys.exit, sys.excepthook, signal.getsignal(2), atexit._ncallbacks(), cond
+            return sys.exit, sys.excepthook, signal.getsignal(2), len(at_exit), cond
 
         def threads():
             return len(os.listdir("/proc/self/task"))
@@ -120,7 +129,7 @@ def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings
                 call()
         mpijax.init(), mpijax.init()
         assert (mpijax.is_initialized(), total(1.0), mpijax.config.timeout) == (True, 2, 60)
-        assert hooks()[:2] == before[0][:2] and type(vars(SystemExit)["code"]) is not property
+        assert hooks()[:3] == before[0][:3] and type(vars(SystemExit)["code"]) is not property
     """
     run(2, [write_script(tmp_path, source, "")], **settings).succeeded()
 

@@ -25,7 +25,7 @@ enum class Kind {
   kShift,
 };
 
-// These work on one buffer, which counts as a single row.
+// These work on one buffer, which counts as a single row. An allreduce may also have two.
 constexpr bool in_place(Kind kind) { return kind <= Kind::kBcast; }
 
 // One array of a pytree, seen as rows of equal size.
@@ -66,6 +66,7 @@ struct Collective {
   int source = kNobody;
 
   const Device* device = nullptr;  // for the transports in gpu/
+  bool in_pieces = false;          // all ranks want a large one cut up, to bound the memory for it
 
   std::size_t row_bytes() const {
     std::size_t total = 0;

@@ -80,7 +80,7 @@ void Routes::agree(const Device& device) {
 
 Transport& Routes::run(const Collective& original) {
   // A barrier also waits for the stream. When all is staged, ranks may differ in their devices.
-  if (original.kind == Kind::kBarrier || settings.gpu_transport == "staged") {
+  if (original.kind == Kind::kBarrier || original.in_pieces || settings.gpu_transport == "staged") {
     staged_->run(original);
     return *staged_;
   }

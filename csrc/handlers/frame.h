@@ -7,7 +7,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "runtime/communicator.h"
+#include "runtime/run_call.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace mpijax {
@@ -55,11 +55,7 @@ class Frame {
   const Device& device;
   const Call call;
 
-  // What the log says about the call.
-  mutable struct {
-    std::size_t bytes = 0;
-    std::string transport = "mpi";
-  } usage;
+  mutable Usage usage;
 
   // The token comes last, and is not counted.
   std::size_t num_args() const { return args_.size() - 1; }

@@ -1,10 +1,7 @@
 #include "handlers/targets.h"
 
-#include <chrono>
-#include <iomanip>
 #include <optional>
 
-#include "base/settings.h"
 #include "handlers/operations.h"
 #include "runtime/registry.h"
 
@@ -17,16 +14,6 @@ std::string eager_site;
 std::atomic<std::uint64_t> failed{0};
 
 enum Header { kCommunicator, kLayout, kSignature, kHeaderSize };
-
-void run_and_log(Operation operation, const Frame& frame) {
-  const auto start = std::chrono::steady_clock::now();
-  operation(frame);
-  const std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
-  const Communicator& comm = frame.comm;
-  say("rank ", comm.group.rank, comm.id ? " of " + name_communicator(comm.id) : "", ": ",
-      frame.call.what, " at ", frame.call.site, ": ", frame.usage.bytes, " bytes, ",
-      frame.usage.transport, ", ", std::fixed, std::setprecision(1), taken.count(), " us");
-}
 
 // Exceptions end here: XLA takes errors as values.
 ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi::RemainingArgs args,
@@ -46,7 +33,7 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
     if (stream) gpu.emplace(*stream);
     const Frame frame(*comm, gpu ? *gpu : host, call, args, results, options,
                       {operators.begin(), operators.end()});
-    comm->guard(call, [&] { settings.log ? run_and_log(operation, frame) : operation(frame); });
+    run_call(*comm, call, frame.usage, [&] { operation(frame); });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     ++failed;

@@ -1,9 +1,18 @@
 #include "journal/names.h"
 
+#include <map>
+#include <mutex>
+
 #include "base/error.h"
 #include "base/settings.h"
 
 namespace mpijax {
+namespace {
+
+std::mutex mutex;
+auto& names = *new std::map<std::int64_t, std::string>;  // outlives the watchdog's last tick
+
+}  // namespace
 
 std::string name_ranks(std::span<const int> ranks) {
   std::string names = ranks.size() == 1 ? "rank " : "ranks ";
@@ -20,7 +29,14 @@ std::string name_self() {
 }
 
 std::string name_communicator(std::int64_t id) {
+  const std::lock_guard lock(mutex);
+  if (const auto given = names.find(id); given != names.end()) return given->second;
   return id == 0 ? "the world communicator" : text("communicator ", id);
+}
+
+void set_communicator_name(std::int64_t id, std::string name) {
+  const std::lock_guard lock(mutex);
+  names[id] = std::move(name);
 }
 
 }  // namespace mpijax

@@ -14,5 +14,6 @@ std::string name_ranks(std::span<const int> ranks);
 std::string name_self();
 
 std::string name_communicator(std::int64_t id);
+void set_communicator_name(std::int64_t id, std::string name);
 
 }  // namespace mpijax

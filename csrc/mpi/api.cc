@@ -90,6 +90,16 @@ bool all_agree(Handle comm, bool vote) {
   return against[0] == 0;
 }
 
+Handle create_subset(Handle parent, std::span<const int> members, int tag) {
+  Handle everyone, chosen, comm;
+  Comm_group(parent, &everyone);
+  Group_incl(everyone, static_cast<int>(members.size()), members.data(), &chosen);
+  Comm_create_group(parent, chosen, tag, &comm);
+  Group_free(&chosen);
+  Group_free(&everyone);
+  return comm;
+}
+
 OwnedComm::OwnedComm(Handle parent, int color, int key) : member_(color != constants.undefined) {
   Comm_split(parent, color, key, &comm_);
 }

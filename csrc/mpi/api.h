@@ -78,7 +78,9 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Barrier, Handle)                                                           \
   F(Bcast, Out, int, Handle, int, Handle)                                      \
   F(Cancel, Handle*)                                                           \
+  F(Comm_create_group, Handle, Handle, int, Handle*)                           \
   F(Comm_free, Handle*)                                                        \
+  F(Comm_group, Handle, Handle*)                                               \
   F(Comm_split, Handle, int, int, Handle*)                                     \
   F(Error_class, int, int*)                                                    \
   F(Error_string, int, char*, int*)                                            \
@@ -88,6 +90,8 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Gather, In, int, Handle, Out, int, Handle, int, Handle)                    \
   F(Gatherv, In, int, Handle, Out, Ints, Ints, Handle, int, Handle)            \
   F(Get_elements_x, const Status*, Handle, std::int64_t*)                      \
+  F(Group_free, Handle*)                                                       \
+  F(Group_incl, Handle, int, Ints, Handle*)                                    \
   F(Iallreduce, In, Out, int, Handle, Handle, Handle, Handle*)                 \
   F(Iprobe, int, int, Handle, int*, Status*)                                   \
   F(Irecv, Out, int, Handle, int, int, Handle, Handle*)                        \
@@ -120,6 +124,9 @@ Handle handle(std::int64_t value);
 // Replaces each value by its maximum over the ranks.
 void maximise(Handle comm, std::span<std::int64_t> values);
 bool all_agree(Handle comm, bool vote);
+
+// Collective over the members alone, which become its ranks in that order.
+Handle create_subset(Handle parent, std::span<const int> members, int tag);
 
 // A communicator that we made, and free.
 class OwnedComm {

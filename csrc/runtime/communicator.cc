@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "journal/wait.h"
+#include "mpi/api.h"
 
 namespace mpijax {
 namespace {
@@ -54,8 +56,8 @@ Transport& Communicator::run(const Collective& c) {
   journal::await(journal::kAllRanks, turns.enter());
   try {
     // In a job with ranks of both kinds, those on the host cut a large message as the others do.
-    if (c.device && (c.device->is_gpu() ||
-                     (settings.gpu_transport == "staged" && gpu::needs_pieces(c, group.size)))) {
+    if (c.device && (c.device->is_gpu() || ((c.in_pieces || settings.gpu_transport == "staged") &&
+                                            gpu::needs_pieces(c, group.size)))) {
       if (!gpu_routes_) gpu_routes_ = std::make_unique<gpu::Routes>(group, route());
       return gpu_routes_->run(c);
     }
@@ -73,6 +75,18 @@ WorkPtr Communicator::start(const Collective& c) {
   if (!request_route_)
     request_route_ = checked(accumulating(make_packed_mpi(group), group.size), group);
   return request_route_->start(c);
+}
+
+void Communicator::carve_from(const Communicator& parent) {
+  const std::uint64_t turn = turns.enter();
+  journal::await(journal::kAllRanks, turn);
+  // Waiting here rather than inside MPI lets the watchdog stop the call.
+  Wait wait(Wait::kForMemory);
+  for (const int member : membership.world_ranks) {
+    while (turns.is_behind(member, turn)) wait.pause();
+  }
+  const int tag = 1 + static_cast<int>(membership.layout % 32000);
+  group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
 void Communicator::check_gpu_routes() {

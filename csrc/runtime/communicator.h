@@ -28,7 +28,7 @@ class Communicator {
   Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
 
   const std::int64_t id;
-  const Group group;
+  Group group;
   const Membership membership;
   presence::Turns turns;
 
@@ -38,6 +38,10 @@ class Communicator {
     std::vector<Rows> sent, received;
     std::vector<Span> operands, results;
   } scratch;
+
+  // For one that was made without an MPI communicator. Collective over its own ranks alone, which
+  // must all have the same `layout`. The parent has the world's ranks, in order.
+  void carve_from(const Communicator& parent);
 
   // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <thread>
@@ -48,11 +49,14 @@ struct Finding {
   int peer = journal::state.peer;
   std::vector<int> awaited, gone, ending;
   bool died = false;
+  std::vector<int> world_ranks;
+  std::string name(const std::vector<int>& ranks) const;
 };
 
 Finding::Finding() {
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
+  world_ranks = comm->membership.world_ranks;
   for (int rank = 0; rank < comm->group.size; ++rank) {
     const int world_rank = comm->membership.world_ranks[rank];
     if (peer >= 0 ? rank != peer : rank == comm->group.rank) continue;
@@ -70,12 +74,19 @@ Finding::Finding() {
   if (peer == journal::kAnyRank || presence::own_stage() >= Stage::kEnding) ending.clear();
 }
 
+std::string Finding::name(const std::vector<int>& ranks) const {
+  std::vector<int> in_world;
+  for (const int rank : ranks) in_world.push_back(world_ranks[rank]);
+  if (in_world == ranks || std::ranges::min(in_world) < 0) return name_ranks(ranks);
+  return text(name_ranks(ranks), " (world ", name_ranks(in_world), ")");
+}
+
 std::string Finding::description() const {
   std::string words = text("in ", entry.call);
   if (entry.comm_id != journal::kNoCommunicator)
     words += text(", on ", name_communicator(entry.comm_id));
   if (peer == journal::kAnyRank) return words + ", for any rank";
-  return awaited.empty() ? words : text(words, ", for ", name_ranks(awaited));
+  return awaited.empty() ? words : text(words, ", for ", name(awaited));
 }
 
 class Watchdog {
@@ -107,12 +118,12 @@ class Watchdog {
       stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {
       stop(now,
-           text(name_self(), " waits ", finding.description(), ", but ", name_ranks(finding.gone),
+           text(name_self(), " waits ", finding.description(), ", but ", finding.name(finding.gone),
                 finding.died ? " died" : " exited without making the matching call",
                 ". All ranks must make, and differentiate, the same calls."));
     } else if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
       stop(now, text(name_self(), " waits ", finding.description(), ", but the program on ",
-                     name_ranks(finding.ending), " ended over ", settings.exit_grace,
+                     finding.name(finding.ending), " ended over ", settings.exit_grace,
                      " s ago. If its threads or exit handlers will make the call, raise "
                      "MPIJAX_EXIT_GRACE."));
     } else if (settings.timeout > 0 && waited >= settings.timeout) {

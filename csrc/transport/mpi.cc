@@ -113,7 +113,8 @@ class MpiTransport : public Transport {
     mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
       std::byte* const data = leaf.out + offset;
       if (c.kind == Kind::kAllreduce) {
-        mpi::Allreduce(constants.in_place, data, count, r.type, r.op, comm_);
+        mpi::Allreduce(leaf.in == leaf.out ? constants.in_place : leaf.in + offset, data, count,
+                       r.type, r.op, comm_);
       } else if (c.kind == Kind::kScan) {
         (c.exclusive ? mpi::Exscan : mpi::Scan)(constants.in_place, data, count, r.type, r.op,
                                                 c.reverse ? reversed() : comm_);

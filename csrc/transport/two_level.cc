@@ -80,10 +80,12 @@ class TwoLevel : public Transport {
         within(c, Kind::kBarrier);
         between(c, Kind::kBarrier);
         return within(c, Kind::kBarrier);
-      case Kind::kAllreduce:
+      case Kind::kAllreduce: {
+        const std::vector<Leaf> results = whole(c.leaves, 1);
         within(c, Kind::kReduce);
-        between(c, Kind::kAllreduce);
-        return within(c, Kind::kBcast);
+        between(node_ ? c.with(results) : c, Kind::kAllreduce);
+        return within(c.with(results), Kind::kBcast);
+      }
       case Kind::kReduce:
         within(c, Kind::kReduce);
         between(c, Kind::kReduce, at_.node_of[c.root]);

@@ -73,6 +73,10 @@ def seal(
 
 
 def dispatch(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # A sharded program may set its mesh for good, and still call us on its local shards.
+    if queue.untracked and jax.sharding.get_abstract_mesh().size > 1:
+        with jax.set_mesh(None):
+            return dispatch(program, *args, **kwargs)
     try:
         result, marker = program(*args, **kwargs)
     except ValueError as error:

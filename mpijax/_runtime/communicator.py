@@ -79,7 +79,7 @@ class Comm:
 
     def _release(self) -> None:
         if self._id in _live:
-            queue.drain()
+            queue.settle()
             del _live[self._id], _by_handle[self._handle]
             self._programs.clear()
             _native.remove_communicator(self._id)
@@ -177,7 +177,7 @@ def _wait_outside_trace(what: str) -> None:
             f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
             "alone. Call it outside, and pass the communicator in."
         )
-    queue.drain()
+    queue.settle()
 
 
 def _check_running() -> None:
@@ -206,7 +206,7 @@ def _borrow(comm: Any) -> Comm:
     if isinstance(comm, MPI.Comm) and (known := _by_handle.get(handle(comm))):
         return known
     if _serialized:
-        queue.drain()
+        queue.settle()
     return Comm.__new__(Comm)._register(as_mpi4py(comm))
 
 
@@ -259,6 +259,7 @@ def synchronize() -> None:
     """
     world()
     try:
+        queue.track_all()
         queue.finish()
         _native.check_gpu_routes()
     finally:
@@ -268,7 +269,7 @@ def synchronize() -> None:
 def change_setting(name: str, value: Any) -> None:
     agree, what = SETTINGS[name].agree, f"config.{name} = ..."
     if not agree:
-        queue.drain()
+        queue.settle()
         config._store(name, value)
         return
     _world._meet(what)

@@ -28,6 +28,8 @@ from .settings import Config, config
 
 _IN_RANK = "_MPIJAX_IN_RANK"  # in the environment, for the workers that a rank starts
 
+_sharding: Any = None  # a sharding.Sharding, whose module is loaded only on request
+_has_failed = False
 _is_forked = False
 _is_ending = False
 _has_company = False  # whether the job has other processes
@@ -62,7 +64,7 @@ def init(comm: CommLike = None) -> None:
     if not is_initialized():
         _start(comm, "init()")
     elif comm is not None:
-        queue.drain()
+        queue.settle()
         likeness = communicator.as_mpi4py(comm).Compare(communicator.world().mpi)
         if likeness not in (MPI.IDENT, MPI.CONGRUENT):
             raise ValueError(
@@ -77,11 +79,16 @@ def is_initialized() -> bool:
 
 
 def _start(comm: CommLike, what: str) -> None:
+    global _sharding
     _native.set_joining(True)
     try:
         _take_over_process(what)
         mpi.check_environment(config.check_launcher)
         _check_jaxlib()
+        if config.sharding:
+            from . import sharding
+
+            sharding.check()
         parent = MPI.COMM_WORLD if comm is None else communicator.as_mpi4py(comm)
         _native.settings().world_rank = parent.rank
         joined = communicator.watched(what, functools.partial(placement.join_job, parent))
@@ -90,6 +97,8 @@ def _start(comm: CommLike, what: str) -> None:
     _extend_jax()
     communicator.open_world(*joined)
     Config._change = communicator.change_setting
+    if config.sharding:
+        _sharding = sharding.Sharding()
     if communicator.rank() == 0:
         settings.warn_of_unknown_variables()
         patches.warn_if_untested()
@@ -163,8 +172,16 @@ def _may_abort() -> bool:
 
 
 def _fail(status: int, how: str) -> None:
+    global _has_failed
     if _is_forked or _may_abort():
+        _has_failed = True
         _native.fail(status, how)
+
+
+def exit_with(code: Any) -> None:
+    """Says that an uncaught ``SystemExit(code)`` is on its way out."""
+    if status := code % 256 if isinstance(code, int) else int(code is not None):
+        _fail(status, f"exited with status {status}")
 
 
 def _uncaught_exception() -> BaseException | None:
@@ -179,18 +196,21 @@ def _uncaught_exception() -> BaseException | None:
 class _ExitStatus:
     """Rides on a SystemExit. If nobody catches that, it is dropped with no frame left running."""
 
-    def __init__(self, status: Any) -> None:
-        self.status = status % 256 if isinstance(status, int) else int(status is not None)
+    def __init__(self, code: Any) -> None:
+        self.code = code
 
     def __del__(self) -> None:
         if _is_ending or threading.current_thread() is not threading.main_thread():
             return
-        if self.status and sys._getframe().f_back is None:
-            _fail(self.status, f"exited with status {self.status}")
+        if sys._getframe().f_back is None:
+            exit_with(self.code)
 
 
 def _watch_sys_exit() -> None:
-    """Only for a program whose MPI mpi4py finalizes, which it does before the status is known."""
+    """Only where a rank must wait for the others before the C library gives us the status.
+
+    That is so if mpi4py finalizes MPI, and for the shutdown of ``jax.distributed``.
+    """
 
     def marked(error: SystemExit) -> SystemExit:
         vars(error)["_mpijax"] = _ExitStatus(error.code)
@@ -208,7 +228,7 @@ def _watch_sys_exit() -> None:
 
 def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
     _native.prepare_ending(finalize, mpi4py_finalizes)
-    if mpi4py_finalizes:
+    if mpi4py_finalizes or config.sharding:
         _watch_sys_exit()
     # Python has no public hook for the moment before it waits for threads. The pools use this one
     # to wait for their workers, and the last to register runs first.
@@ -238,8 +258,10 @@ def _begin_ending() -> None:
 def _finish_queue(*_: Any) -> None:
     """Before JAX's own exit handlers, since NCCL must go before CUDA does."""
     if is_initialized():
-        queue.drain()
+        queue.settle()
         _native.forget_gpu_routes()
+    if _sharding:
+        _sharding.detach()
 
 
 class _AfterExitHandlers:
@@ -259,6 +281,8 @@ def _leave() -> None:
     for request in _native.abandon_requests():
         print(f"mpijax: rank {communicator.rank()} never waited for {request}", file=sys.stderr)
     _native.leave()
+    if _sharding:
+        _sharding.end(_has_failed)
 
 
 def _before_finalize(*_: Any) -> None:

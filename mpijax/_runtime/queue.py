@@ -7,6 +7,7 @@ could agree on, so one thread at a time owns the queue.
 import functools
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,9 @@ _failures_seen = 0
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 _closed = ""
+
+# Gives a marker for programs that communicate without our knowing: those that are sharded.
+untracked: Callable[[], Any] | None = None
 
 
 class Taken(RuntimeError):
@@ -108,11 +112,22 @@ def drain() -> None:
         _report(_wait())
 
 
+def track_all() -> None:
+    if untracked and not _closed and (marker := untracked()) is not None:
+        dispatched(marker)
+
+
+def settle() -> None:
+    """Waits for all programs, before Python itself uses MPI or a transport."""
+    track_all()
+    drain()
+
+
 def give_up() -> None:
     """After a Ctrl-C: lets the queued calls finish, unless they are stuck."""
     _native.set_interrupted(True)
     try:
-        drain()
+        settle()
     finally:
         _native.set_interrupted(False)
 

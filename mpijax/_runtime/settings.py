@@ -55,6 +55,12 @@ def _one_route(routes: list[str]) -> str:
     return forced[0] if forced else "auto"
 
 
+def _all_or_none(wishes: list[bool]) -> bool:
+    if any(wishes) and not all(wishes):
+        raise ValueError("mpijax: only some ranks use mpijax-run or MPIJAX_SHARDING=1; all must")
+    return wishes[0]
+
+
 def _labels(value: Any) -> tuple[int, ...]:
     return tuple(map(int, value.split(",") if isinstance(value, str) else value))
 
@@ -71,6 +77,7 @@ class Setting:
 SETTINGS = {
     "auto_init": Setting(True),
     "check_launcher": Setting(True),
+    "sharding": Setting(False, agree=_all_or_none),
     "shm": Setting(True, agree=all),
     "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
     "two_level": Setting(True, agree=all),
@@ -128,6 +135,7 @@ class Config:
 
     auto_init: bool
     check_launcher: bool
+    sharding: bool
     shm: bool
     shm_dir: str
     two_level: bool
@@ -155,8 +163,8 @@ class Config:
             raise AttributeError(
                 f"mpijax: there is no setting {name!r}, only {', '.join(SETTINGS)}"
             )
-        if name == "nodes" and Config._change:
-            raise AttributeError("mpijax: nodes is read at start-up; set MPIJAX_NODES")
+        if name == "sharding" or (name == "nodes" and Config._change):
+            raise AttributeError(f"mpijax: {name} is read at start-up; set MPIJAX_{name.upper()}")
         (Config._change or self._store)(name, parse(name, value, f"config.{name}"))
 
     def __setattr__(self, name: str, value: Any) -> None:

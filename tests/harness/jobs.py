@@ -39,6 +39,11 @@ def nodes(*placements):
     return [Job(f"nodes-{p}", p.count(",") + 1, (("nodes", p),)) for p in placements]
 
 
+def sharded(*counts, **settings):
+    name = "-".join(["sharded", *settings])
+    return [Job(name, ranks, (("sharding", 1), *settings.items())) for ranks in counts]
+
+
 def checked(*counts):
     return [Job("checked", ranks, (("shm", 0), ("check", 1))) for ranks in counts]
 

@@ -94,9 +94,8 @@ class Pool:
 def serve(address):
     if "FEATURES" in os.environ:
         doubles.install(os.environ["FEATURES"])
+    mpijax = importlib.import_module("mpijax")  # first, as MPIJAX_SHARDING needs
     import jax
-
-    import mpijax
 
     if launch.ON_GPU and "FEATURES" not in os.environ:
         mpijax.use_local_gpu()

@@ -1,0 +1,107 @@
+"""Programs written for JAX's sharding. benchmarks/sharded.py runs this once for each transport."""
+
+import argparse
+import functools
+import importlib.util
+import json
+import runpy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from timing import Runner, compare
+from units import name_size
+
+EACH = PartitionSpec("slabs")
+COLLECTIVES: dict[str, Callable[[Any, int], Any]] = {
+    "psum": lambda x, _: lax.psum(x, "slabs"),
+    "all_gather": lambda x, n: lax.all_gather(x, "slabs")[(lax.axis_index("slabs") + 1) % n],
+    "psum_scatter": lambda x, n: jnp.tile(lax.psum_scatter(x, "slabs", tiled=True), n),
+    "all_to_all": lambda x, _: lax.all_to_all(x, "slabs", 0, 0, tiled=True),
+    "ppermute": lambda x, n: lax.ppermute(x, "slabs", [(i, (i + 1) % n) for i in range(n)]),
+}
+
+
+def repeated(body: Callable[[Any], Any], state: Any) -> Runner:
+    def loop(state: Any, repeats: Any) -> Any:
+        return lax.fori_loop(0, repeats, lambda _, carry: body(carry), state)
+
+    program, held = jax.jit(loop, donate_argnums=0), [state]
+
+    def run(repeats: int) -> None:
+        held[0] = program(held[0], np.int32(repeats)).block_until_ready()
+
+    return run
+
+
+def collectives(mesh: Mesh) -> Iterator[tuple[str, Runner]]:
+    """Every iteration rewrites its buffer, as a real program does."""
+    for name, call in COLLECTIVES.items():
+        factor = 1 / mesh.size if "sum" in name else -1
+
+        def step(x: Any, call: Any = call, factor: float = factor) -> Any:
+            return call(x, mesh.size) * factor
+
+        body = jax.shard_map(step, mesh=mesh, in_specs=EACH, out_specs=EACH, check_vma=False)
+        for size in [8, 2**10, 2**16, 2**20, 2**24] if name == "psum" else [8, 2**16, 2**24]:
+            own = np.ones(-(-size // 4 // mesh.size) * mesh.size, np.float32)
+            x = jax.make_array_from_process_local_data(NamedSharding(mesh, EACH), own)
+            yield f"{name}, {name_size(size)}", repeated(body, x)
+
+
+def fft(mesh: Mesh) -> Runner:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "sharded.py"))
+    return repeated(lambda u: example["solve"](14 * u, mesh), example["wave"](mesh, 64))
+
+
+def netket_driver(method: str) -> Any:
+    import netket as nk
+
+    chain = nk.graph.Chain(20)
+    spins = nk.hilbert.Spin(1 / 2, chain.n_nodes)
+    sampler = nk.sampler.MetropolisLocal(spins, n_chains=32)
+    state = nk.vqs.MCState(sampler, nk.models.RBM(alpha=1), n_samples=512, seed=0, sampler_seed=1)
+    problem = nk.operator.IsingJax(spins, chain, h=1.0), nk.optimizer.Sgd(0.02)
+    if method == "minSR":
+        return nk.driver.VMC_SR(*problem, variational_state=state, diag_shift=1e-3, use_ntk=True)
+    preconditioner = nk.optimizer.SR(diag_shift=1e-3)
+    return nk.driver.VMC(*problem, variational_state=state, preconditioner=preconditioner)
+
+
+def advance(driver: Any, steps: int) -> float:
+    driver.advance(steps)
+    jax.block_until_ready(driver.state.parameters)
+    return float(driver.energy.mean.real)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gloo", action="store_true")
+    parser.add_argument("--only", nargs="+", default=["collectives", "fft", "SR", "minSR"])
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    if args.gloo:
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+
+    mesh, seconds, energies = Mesh(jax.devices(), "slabs"), {}, {}
+    if "collectives" in args.only and mesh.size > 1:
+        for case, runner in collectives(mesh):
+            seconds |= compare({case: runner}, args.rounds)
+    if "fft" in args.only:
+        seconds |= compare({"Poisson by FFT, 64³": fft(mesh)}, args.rounds)
+    for method in ("SR", "minSR") if importlib.util.find_spec("netket") else ():
+        if method in args.only:
+            case, steps = f"NetKet {method} step", functools.partial(advance, netket_driver(method))
+            energies[case] = steps(3)
+            seconds |= compare({case: steps}, args.rounds, 0.3)
+    if jax.process_index() == 0:
+        print(json.dumps({"seconds": seconds, "energies": energies}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+"""Sizes and times as the tables show them."""
+
+
+def name_size(size: int) -> str:
+    power = (size.bit_length() - 1) // 10
+    return f"{size >> 10 * power} {('B', 'KiB', 'MiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"

@@ -1,0 +1,76 @@
+#include "transport/exchange.h"
+
+#include <functional>
+#include <list>
+
+#include "base/collective.h"
+#include "base/error.h"
+#include "base/settings.h"
+#include "journal/journal.h"
+#include "journal/wait.h"
+#include "mpi/transfer.h"
+
+namespace mpijax {
+
+using mpi::Transfer;
+using shm::Parcel;
+
+Exchange::Exchange(Group group, const std::vector<int>& nodes) : group_(group) {
+  int local_size = 0;
+  for (const int node : nodes)
+    local_ranks_.push_back(node == nodes[group.rank] ? local_size++ : kNobody);
+  const mpi::OwnedComm comm(group.comm, nodes[group.rank], group.rank);
+  const Group node{comm.get(), local_ranks_[group.rank], local_size};
+  if (node.size > 1) segment_ = shm::Segment::share(node, shm::Mailboxes::kBytesPerRank);
+  if (!segment_) return;
+  segment_->close_file();
+  mailboxes_.emplace(segment_->data(), node.rank, node.size);
+}
+
+const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
+  const auto is_near = [&](const Parcel& parcel) {
+    return settings.shm && mailboxes_ && local_ranks_[parcel.peer] != kNobody;
+  };
+  std::list<Transfer> incoming, outgoing;
+  for (Parcel& p : receives) {
+    // A polled receive is the faster kind, but there can be only one.
+    const auto mode = receives.size() == 1 ? Transfer::kPolledReceive : Transfer::kReceive;
+    if (!is_near(p))
+      incoming.emplace_back(mode, group_.comm, std::span(&p.span, 1), mpi::Envelope{p.peer, 0, 0});
+  }
+  for (Parcel& p : sends) {
+    if (!is_near(p))
+      outgoing.emplace_back(Transfer::kSend, group_.comm, std::span(&p.span, 1),
+                            mpi::Envelope{p.peer, 0, 0});
+  }
+  const bool uses_mpi = !incoming.empty() || !outgoing.empty();
+  const auto reason = uses_mpi ? Wait::kForMessage : Wait::kForMemory;
+
+  for (std::optional<Wait> wait(std::in_place, reason);;) {
+    bool moved = false, finished = true;
+    const auto advance = [&](std::span<Parcel> parcels, std::list<Transfer>& transfers, auto move) {
+      for (Parcel& parcel : parcels) {
+        if (parcel.finished || !is_near(parcel)) continue;
+        moved |= std::invoke(move, *mailboxes_, local_ranks_[parcel.peer], parcel);
+        finished &= parcel.finished;
+        if (!parcel.finished) journal::await(parcel.peer);
+      }
+      for (Transfer& transfer : transfers) {
+        finished &= transfer.test();
+        transfer.announce();
+      }
+    };
+    advance(sends, outgoing, &shm::Mailboxes::send);
+    advance(receives, incoming, &shm::Mailboxes::receive);
+    if (finished) break;
+    moved ? void(wait.emplace(reason)) : wait->pause();
+  }
+  try {
+    for (const Transfer& transfer : incoming) transfer.checked();
+  } catch (const Refusal&) {
+    throw Error("mismatch: the sender made another call, of another size");
+  }
+  return uses_mpi ? "mpi" : "shm";
+}
+
+}  // namespace mpijax

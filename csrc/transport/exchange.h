@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/group.h"
+#include "shm/mailboxes.h"
+#include "shm/segment.h"
+
+namespace mpijax {
+
+// Sends and receives that only their two ends take part in: through shared memory within a node,
+// and as MPI messages otherwise. Both ends must make them in the same order.
+class Exchange {
+ public:
+  // Collective. No other messages with tag 0 may use the group's communicator.
+  Exchange(Group group, const std::vector<int>& nodes);
+
+  // All at once, so it cannot deadlock. A peer is a rank of the group, and is in each list at most
+  // once. Gives the name of the transport.
+  const char* run(std::span<shm::Parcel> sends, std::span<shm::Parcel> receives);
+
+ private:
+  Group group_;
+  std::vector<int> local_ranks_;  // by rank; kNobody on other nodes
+  std::unique_ptr<shm::Segment> segment_;
+  std::optional<shm::Mailboxes> mailboxes_;
+};
+
+}  // namespace mpijax

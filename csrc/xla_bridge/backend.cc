@@ -1,0 +1,213 @@
+#include "xla_bridge/backend.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "runtime/registry.h"
+#include "runtime/run_call.h"
+#include "transport/exchange.h"
+
+namespace mpijax::xla_bridge {
+
+struct Clique {
+  std::vector<int> members;  // world ranks
+  int rank;
+  std::uint64_t hash;
+  std::shared_ptr<Communicator> comm = {};  // from the first collective on
+  bool is_connected = false;
+  bool is_drill = false;
+};
+
+namespace {
+
+constexpr std::string_view kSite = "a sharded program";
+
+struct ElementInfo {
+  const char* name;
+  std::size_t bytes;
+};
+// By Element. Booleans arrive as uint8.
+constexpr ElementInfo kElements[] = {
+    {"bool", 1},     {"int8", 1},    {"int16", 2},   {"int32", 4},     {"int64", 8},
+    {"uint8", 1},    {"uint16", 2},  {"uint32", 4},  {"uint64", 8},    {"float16", 2},
+    {"bfloat16", 2}, {"float32", 4}, {"float64", 8}, {"complex64", 8}, {"complex128", 16}};
+
+const ElementInfo& info(Element element) { return kElements[static_cast<int>(element)]; }
+
+std::size_t checked_count(int count) {
+  if (count >= 0) return count;
+  throw Refusal("XLA has cut a count past 2**31 down to an int; split the array");
+}
+
+Clique& known(Clique* clique) {
+  if (clique) return *clique;
+  throw Refusal(
+      "XLA uses a group of processes that mpijax did not find in the program. This JAX may be too "
+      "new for it; run without mpijax-run or MPIJAX_SHARDING, and please report this.");
+}
+
+class OurBackend : public Backend {
+ public:
+  explicit OurBackend(std::shared_ptr<Communicator> world)
+      : world_(std::move(world)), exchange_(world_->group, world_->membership.nodes) {
+    set_communicator_name(world_->id, "XLA's group of all processes");
+  }
+
+  bool started = false;
+  void start() override { started = true; }
+
+  void announce(const std::vector<int>& members) {
+    if (members.empty()) return announced_.store(nullptr);
+    const int place = static_cast<int>(std::ranges::find(members, rank(nullptr)) - members.begin());
+    const std::uint64_t hash = std::hash<std::string>{}(name_ranks(members)) >> 1;
+    announced_ = &cliques_.try_emplace(members, members, place, hash).first->second;
+  }
+
+  Clique* split(int place) override {
+    Clique* const clique = announced_.exchange(nullptr);
+    if (!clique || clique->rank != place) return nullptr;
+    clique->is_drill = true;
+    return clique;
+  }
+
+  int rank(const Clique* clique) const override {
+    return clique ? clique->rank : world_->group.rank;
+  }
+  int size(const Clique* clique) const override {
+    return clique ? static_cast<int>(clique->members.size()) : world_->group.size;
+  }
+
+  void collect(Clique* clique, Kind kind, const void* in, void* out, int count, Element element,
+               Operator op) override {
+    const std::size_t bytes = checked_count(count) * info(element).bytes;
+    if (std::exchange(known(clique).is_drill, false)) return;
+    const bool gathers = kind == Kind::kAllgather;
+    const Call call = gathers ? describe("all-gather", element, count)
+                              : describe(kind == Kind::kAllreduce ? "all-reduce" : "reduce-scatter",
+                                         element, count, op);
+    const Leaf leaf{static_cast<const std::byte*>(in), static_cast<std::byte*>(out), bytes,
+                    gathers ? nullptr : find_kernel(op, element)};
+    Collective c{.kind = kind, .call = &call, .leaves = {&leaf, 1}};
+    if (kind != Kind::kAllreduce) {
+      lay_out(*clique, c);
+      (gathers ? c.out_rows : c.in_rows) = sent_.size();
+      for (std::size_t peer = 0; peer < sent_.size(); ++peer) {
+        sent_[peer] = {gathers ? 0 : peer, 1};
+        received_[peer] = gathers ? Rows{peer, 1} : Rows{0, peer == 0};
+      }
+    }
+    run(*clique, c);
+  }
+
+  void shift(Clique* clique, const void* in, int dest, void* out, int source, int bytes) override {
+    const Leaf leaf{static_cast<const std::byte*>(in), static_cast<std::byte*>(out),
+                    checked_count(bytes)};
+    const Call call = describe("all-to-all", Element::kUint8, bytes);
+    Collective c{
+        .kind = Kind::kShift, .call = &call, .leaves = {&leaf, 1}, .dest = dest, .source = source};
+    lay_out(known(clique), c);
+    sent_.at(dest).count = received_.at(source).count = 1;
+    run(*clique, c);
+  }
+
+  // The processes that a permutation leaves out make no call, so it cannot be a collective.
+  void post(Clique* clique, bool sends, const void* data, int bytes, int peer) override {
+    const Span span{static_cast<std::byte*>(const_cast<void*>(data)), checked_count(bytes)};
+    (sends ? sends_ : receives_).push_back({known(clique).members.at(peer), span, clique->hash});
+  }
+
+  void wait() override {
+    if (sends_.empty() && receives_.empty()) return;
+    const struct Clear {
+      OurBackend& self;
+      ~Clear() { self.sends_.clear(), self.receives_.clear(); }
+    } clear{*this};
+    Usage usage{(sends_.empty() ? receives_ : sends_)[0].span.bytes};
+    const Call call =
+        describe("collective-permute", Element::kUint8, static_cast<int>(usage.bytes));
+    run_named(*world_, call, usage, [&] { usage.transport = exchange_.run(sends_, receives_); });
+  }
+
+ private:
+  // `name` is a literal, and is told from the others by its address.
+  Call describe(const char* name, Element element, int count, std::optional<Operator> op = {}) {
+    auto& [what, signature] = descriptions_[{name, element, count, op}];
+    if (what.empty()) {
+      what = text(name, '(', info(element).name, '[', count, ']', op ? ", op=" : "",
+                  op ? kOperatorNames[static_cast<int>(*op)] : "", ')');
+      signature = std::hash<std::string>{}(what);
+    }
+    return {what, kSite, signature};
+  }
+
+  void lay_out(const Clique& clique, Collective& c) {
+    sent_.assign(clique.members.size(), {});
+    received_.assign(clique.members.size(), {});
+    c.sent = sent_;
+    c.received = received_;
+  }
+
+  Communicator& communicator_of(Clique& clique) {
+    if (clique.comm) return *clique.comm;
+    if (clique.members == world_->membership.world_ranks) {
+      clique.is_connected = true;
+      return *(clique.comm = world_);
+    }
+    Membership membership{clique.rank, clique.members, {}, static_cast<std::int64_t>(clique.hash)};
+    for (const int member : clique.members)
+      membership.nodes.push_back(world_->membership.nodes[member]);
+    clique.comm = registry::find(registry::add({}, std::move(membership)));
+    set_communicator_name(clique.comm->id,
+                          text("XLA's group of world ", name_ranks(clique.members)));
+    return *clique.comm;
+  }
+
+  void run(Clique& clique, Collective& c) {
+    Communicator& comm = communicator_of(clique);
+    Usage usage{std::max(c.in_rows, c.out_rows) * c.row_bytes()};
+    run_named(comm, *c.call, usage, [&] {
+      if (!clique.is_connected) comm.carve_from(*world_);
+      clique.is_connected = true;
+      // Two levels would otherwise keep a copy of the whole array on each node.
+      const Device host;
+      if (c.kind != Kind::kShift && comm.route_name() == "two-level") {
+        c.device = &host;
+        c.in_pieces = true;
+      }
+      const Transport& transport = comm.run(c);
+      if (settings.log) usage.transport = transport.name();
+    });
+  }
+
+  template <class Work>
+  static void run_named(Communicator& comm, const Call& call, const Usage& usage, Work work) {
+    try {
+      run_call(comm, call, usage, work);
+    } catch (const std::exception& error) {
+      throw Error(call.what.substr(0, call.what.find('(')), " in ", kSite, ": ", error.what());
+    }
+  }
+
+  std::shared_ptr<Communicator> world_;
+  Exchange exchange_;
+  std::map<std::vector<int>, Clique> cliques_;
+  std::atomic<Clique*> announced_{nullptr};
+  std::map<std::tuple<const char*, Element, int, std::optional<Operator>>,
+           std::pair<std::string, std::uint64_t>>
+      descriptions_;
+  // For the call in progress. XLA orders a program's collectives, and a device its programs.
+  std::vector<Rows> sent_, received_;
+  std::vector<shm::Parcel> sends_, receives_;
+};
+
+OurBackend* backend = nullptr;  // never destroyed: jaxlib may call it while the process exits
+
+}  // namespace
+
+Backend* open(std::int64_t parent) { return backend = new OurBackend(registry::find(parent)); }
+bool is_started() { return backend && backend->started; }
+void announce(std::vector<int> members) { backend->announce(members); }
+
+}  // namespace mpijax::xla_bridge

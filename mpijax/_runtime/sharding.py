@@ -1,0 +1,91 @@
+"""Makes the ranks the processes of ``jax.distributed``, with XLA's collectives in our hands."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _native
+from .._jax import distributed
+from .._jax.private import backends_are_initialized
+from . import bridge_library, cliques, coordinator, cuda, queue
+from .communicator import Comm, watched, world
+from .local_gpu import use_local_gpu
+from .mpi import MPI
+
+
+def check() -> None:
+    if bridge_library.fault:
+        raise ImportError(f"mpijax: {bridge_library.fault}")
+    if backends_are_initialized() or jax.distributed.is_initialized():
+        raise RuntimeError("mpijax: with MPIJAX_SHARDING=1, call mpijax.init() before JAX starts")
+    forced = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    given = jax.config.values["jax_num_cpu_devices"]
+    cliques.check_one_device(given if given > 0 else int(forced[-1] if forced else 1))
+
+
+def _check_initialize(arguments: dict[str, Any]) -> None:
+    for name, value in {"num_processes": world().size, "process_id": world().rank}.items():
+        if arguments.get(name) not in (None, value):
+            raise ValueError(
+                f"mpijax: jax.distributed.initialize got {name}={arguments[name]}, but the ranks "
+                f"are the processes, and here it is {value}. Leave the argument out."
+            )
+    if (ids := arguments.get("local_device_ids")) is not None:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, np.atleast_1d(ids))))
+
+
+class Sharding:
+    """Making one is collective."""
+
+    def __init__(self) -> None:
+        self._comm = Comm(world())
+        self._disconnect: Callable[[], None] | None = None
+        bridge_library.connect(_native.open_xla_bridge(self._comm._id))
+        jax.config.update("jax_cpu_collectives_implementation", "mpi")
+        if cuda.is_expected():
+            use_local_gpu()
+        self._exits = self._comm.mpi.Dup()
+        watched("jax.distributed.initialize()", self._connect)
+        distributed.accept_initialize(_check_initialize)
+        distributed.observe_programs(cliques.prepare)
+        queue.untracked = cliques.marker
+
+    def _connect(self) -> None:
+        address, bound = coordinator.choose(self._comm)
+        # That service swallows SIGTERM, so it is left to a program that calls initialize() itself.
+        preemption = jax.config.values["jax_enable_preemption_service"]
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(
+            address,
+            self._comm.size,
+            self._comm.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=bound,
+        )
+        jax.config.update("jax_enable_preemption_service", preemption)
+
+    def detach(self) -> None:
+        """Before JAX's exit handlers, in which a rank that has failed would wait for the others."""
+        queue.untracked = None
+        cliques.forget()
+        self._disconnect = self._disconnect or distributed.take_connection()
+
+    def end(self, has_failed: bool) -> None:
+        """Shuts ``jax.distributed`` down once all ranks are here, unless one has failed."""
+        self.detach()
+        if not self._exits:
+            return
+        exits, self._exits = self._exits, MPI.COMM_NULL  # type: ignore[assignment]
+        self._failed = np.array(has_failed)  # MPI may write to it for as long as it runs
+        request = exits.Iallreduce(MPI.IN_PLACE, self._failed, MPI.LOR)
+        while not request.Test():
+            if has_failed or _native.worst_status():
+                return
+            time.sleep(0.002)
+        if not self._failed and self._disconnect:
+            self._disconnect()
