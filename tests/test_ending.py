@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from harness.faults import both_transports, fails, seconds_until_ended, started
+from harness.faults import fails, seconds_until_ended, started
 from harness.launch import PRELUDE, finish, run, write_script
 
 MPI4PY_FIRST = "from mpi4py import MPI\n"  # which then finalizes MPI itself
@@ -33,6 +33,16 @@ def test_one_rank_fails_and_the_job_ends(tmp_path, before, fault, message, statu
     outcome = fails(tmp_path, source, within=5, before=before)
     assert message in outcome.stderr
     assert outcome.status == status
+
+
+def test_an_exit_that_is_caught_ends_nothing(tmp_path):
+    source = """
+        try:
+            sys.exit(2)
+        except SystemExit:
+            raise SystemExit(0)
+    """
+    run(2, [write_script(tmp_path, source, MPI4PY_FIRST + PRELUDE)]).succeeded()
 
 
 def test_aborting_can_be_turned_off(tmp_path):
@@ -111,10 +121,12 @@ def test_an_exit_handler_from_before_the_import_may_communicate(tmp_path):
     assert run(2, [write_script(tmp_path, source, "")]).succeeded().stdout == "22"
 
 
-@both_transports
-def test_ctrl_c_ends_a_blocked_job(tmp_path, shm):
-    job, pids = started(tmp_path, "time.sleep(60 * rank); mpijax.barrier()", shm=shm)
-    time.sleep(0.5)
+@pytest.mark.parametrize("shm, call", [(1, "barrier()"), (0, "barrier()"), (1, "allreduce(large)")])
+def test_ctrl_c_ends_a_blocked_job(tmp_path, shm, call):
+    """JAX runs a small call on the main thread, and a large one on another."""
+    source = f"large = np.ones(10**6); time.sleep(60 * rank); mpijax.{call}"
+    job, pids = started(tmp_path, source, shm=shm)
+    time.sleep(1)
     os.kill(pids[0], signal.SIGINT)
     assert seconds_until_ended(pids) < 2
     outcome = finish(job)

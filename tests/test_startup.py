@@ -136,7 +136,7 @@ def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings
 
 def test_worker_processes_start_nothing(tmp_path):
     source = """
-        import concurrent.futures, multiprocessing, sys
+        import concurrent.futures, multiprocessing, shlex, subprocess, sys
         import mpijax
 
         def work(comm):
@@ -146,6 +146,9 @@ def test_worker_processes_start_nothing(tmp_path):
             context = multiprocessing.get_context(["spawn", "forkserver"][mpijax.rank()])
             with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
                 assert pool.submit(work, mpijax.world()).result() is False
+            if mpijax.rank() == 0:
+                child = [sys.executable, "-c", "import mpijax; mpijax.init()"]
+                assert "is a rank's worker" in subprocess.getoutput(shlex.join(["exec", *child]))
             assert mpijax.allreduce(1) == 2
     """
     run(2, [write_script(tmp_path, source, "")]).succeeded()

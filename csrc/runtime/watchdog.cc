@@ -26,16 +26,20 @@ using presence::Stage;
 
 constexpr auto kTick = 50ms;
 constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
+constexpr auto kPatience = 1s;     // a shorter one survives Ctrl-C, since its peer may only be late
 constexpr auto kGrace = 400ms;     // for a stopped call to return
 constexpr auto kLastMessage = 1s;  // for what a rank sent before it left to arrive
 constexpr double kLongJoin = 10;   // seconds
 
 std::atomic<bool> interrupted{false}, joining{false};
 struct sigaction python_handler;
+std::atomic<std::uint64_t> call_at_ctrl_c{0};
 pid_t own_pid;
 
+bool is_interrupted() { return interrupted || call_at_ctrl_c == journal::state.serial; }
+
 void on_ctrl_c(int signal) {
-  interrupted = true;
+  if (journal::state.busy) call_at_ctrl_c = journal::state.serial.load();
   if (getpid() == own_pid) presence::advance(Stage::kAlarmed);
   python_handler.sa_handler(signal);
 }
@@ -114,7 +118,7 @@ class Watchdog {
     const bool may_still_arrive = finding.peer != journal::kAllRanks &&
                                   now - std::max(wait_.since, wait_.all_present_at) < kLastMessage;
 
-    if (interrupted) {
+    if (is_interrupted() && now - wait_.since >= kPatience) {
       stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {
       stop(now,
@@ -149,7 +153,7 @@ class Watchdog {
 
   [[noreturn]] void end_job() const {
     say(reason_);
-    ending::give_up(interrupted ? 128 + SIGINT : 1);
+    ending::give_up(is_interrupted() ? 128 + SIGINT : 1);
   }
 
   struct Wait {

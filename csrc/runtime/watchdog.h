@@ -10,11 +10,12 @@ void start();
 // While set, a wait is reported early, with advice for ranks that do not all start mpijax.
 void set_joining(bool joining);
 
-// Python's handler for Ctrl-C only sets a flag, which nobody reads while the main thread is in a
-// call. This puts one in front of it that sets `interrupted`.
+// Python's handler for Ctrl-C only sets a flag, which nobody reads while the main thread waits for
+// a call. This puts one in front of it that stops the call in progress if it is stuck. Later calls
+// go on, since they may be saving a checkpoint.
 void hook_ctrl_c();
 
-// While set, a call that is stuck is stopped. Python clears it once it has seen the signal.
+// While set, any call that is stuck is stopped.
 void set_interrupted(bool interrupted);
 
 }  // namespace mpijax::watchdog

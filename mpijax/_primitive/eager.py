@@ -61,11 +61,7 @@ def run_now(
         for name, value in arguments.items():
             leaves.check_arrays(value, name)
         raise
-    try:
-        queue.finish()
-    except KeyboardInterrupt:  # nobody can get the result any more
-        queue.give_up()
-        raise
+    queue.finish()
     return result
 
 

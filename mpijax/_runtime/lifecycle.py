@@ -26,12 +26,11 @@ from .communicator import CommLike
 from .mpi import MPI
 from .settings import Config, config
 
-_IN_RANK = "_MPIJAX_IN_RANK"  # in the environment, for the workers that a rank starts
+_RANK_PID = "_MPIJAX_RANK_PID"  # in the environment, for the workers that a rank starts
 
 _sharding: Any = None  # a sharding.Sharding, whose module is loaded only on request
 _has_failed = False
 _is_forked = False
-_is_ending = False
 _has_company = False  # whether the job has other processes
 
 
@@ -42,6 +41,7 @@ def on_import() -> None:
     if _is_worker_of_a_rank():
         if mpi.has_launcher():  # MPI_Init would wait for ever, should the program import mpi4py
             mpi4py.rc.initialize = False
+            queue.close("this process is a rank's worker, and cannot init() or communicate")
     elif config.auto_init and (mpi.option("initialize") is not False or mpi.is_running()):
         _start(None, "import mpijax")
 
@@ -51,7 +51,9 @@ def _is_worker_of_a_rank() -> bool:
     command = " ".join(sys.orig_argv[1:])
     is_starting = re.search(r"-c from multiprocessing\.(spawn|forkserver) import", command)
     is_worker = bool(is_starting or multiprocessing.parent_process())
-    return is_worker and (_IN_RANK in os.environ or mpi.has_launcher())
+    if mpi.has_launcher():  # whose place in the job any child of a rank would try to take
+        return is_worker or os.environ.get(_RANK_PID) == str(os.getppid())
+    return is_worker and _RANK_PID in os.environ
 
 
 def init(comm: CommLike = None) -> None:
@@ -112,7 +114,7 @@ def _take_over_process(what: str) -> None:
     _native.start_watchdog()
     finalize, mpi4py_finalizes = communicator.watched(what, mpi.start)
     mpi.bind()
-    os.environ[_IN_RANK] = "1"
+    os.environ[_RANK_PID] = str(os.getpid())
     _native.settings().world_rank, _has_company = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size > 1
     os.register_at_fork(after_in_child=_disown)
     _watch_ctrl_c()
@@ -155,14 +157,7 @@ def _disown() -> None:
 
 def _watch_ctrl_c() -> None:
     """Lets Ctrl-C stop a call that Python is stuck in. A program's own handler is left alone."""
-
-    def handled(number: int, frame: Any) -> None:
-        _native.set_interrupted(False)  # so that calls which save the work may take their time
-        signal.default_int_handler(number, frame)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, handled)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.hook_ctrl_c()
 
 
@@ -193,17 +188,17 @@ def _uncaught_exception() -> BaseException | None:
     return None
 
 
-class _ExitStatus:
-    """Rides on a SystemExit. If nobody catches that, it is dropped with no frame left running."""
+class _WatchedExit(SystemExit):
+    """If nobody catches it, Python reads its ``code`` with no frame left running."""
 
-    def __init__(self, code: Any) -> None:
-        self.code = code
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            exit_with(value)
+        return value
 
-    def __del__(self) -> None:
-        if _is_ending or threading.current_thread() is not threading.main_thread():
-            return
-        if sys._getframe().f_back is None:
-            exit_with(self.code)
+    def __reduce__(self) -> Any:
+        return SystemExit, self.args
 
 
 def _watch_sys_exit() -> None:
@@ -212,13 +207,9 @@ def _watch_sys_exit() -> None:
     That is so if mpi4py finalizes MPI, and for the shutdown of ``jax.distributed``.
     """
 
-    def marked(error: SystemExit) -> SystemExit:
-        vars(error)["_mpijax"] = _ExitStatus(error.code)
-        return error
-
     @functools.wraps(sys.exit)
     def exit(status: Any = None, /) -> NoReturn:
-        raise marked(SystemExit() if status is None else SystemExit(status))
+        raise _WatchedExit() if status is None else _WatchedExit(status)
 
     sys.exit = exit
 
@@ -232,11 +223,11 @@ def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
         _watch_sys_exit()
     # Python has no public hook for the moment before it waits for threads. The pools use this one
     # to wait for their workers, and the last to register runs first.
-    for pool in ("thread", "process"):
-        importlib.import_module(f"concurrent.futures.{pool}")
     try:
+        for pool in ("thread", "process"):
+            importlib.import_module(f"concurrent.futures.{pool}")
         threading._register_atexit(_begin_ending)  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError):  # the second if the main thread has already ended
         atexit.register(_begin_ending)
     atexit.register(_finish_queue, _AfterExitHandlers())
     # MPI_Finalize begins by deleting the attributes of COMM_SELF.
@@ -244,8 +235,7 @@ def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
 
 
 def _begin_ending() -> None:
-    global _is_ending
-    _is_ending, error = True, _uncaught_exception()
+    error = _uncaught_exception()
     if not _is_forked:
         _native.begin_ending(_may_abort())
     if isinstance(error, KeyboardInterrupt):

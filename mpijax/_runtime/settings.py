@@ -84,7 +84,9 @@ SETTINGS = {
     "check": Setting(False, agree=any),
     "timeout": Setting(0.0, lambda value: _seconds(value or 0, 0.0), f"{_DURATION}, or none"),
     "warn_after": Setting(300.0, lambda value: _seconds(value, math.inf), f"{_DURATION}, or none"),
-    "exit_grace": Setting(30.0, lambda value: min(_seconds(value, 0.0), 1e9), _DURATION),
+    "exit_grace": Setting(
+        30.0, lambda value: min(_seconds(value, math.inf), 1e9), f"{_DURATION}, or none"
+    ),
     "log": Setting(False),
     "abort_on_error": Setting(True),
     "gpu_transport": Setting("auto", _route, "auto, staged, mpi or nccl", agree=_one_route),
