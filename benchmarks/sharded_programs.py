@@ -1,7 +1,6 @@
 """Programs written for JAX's sharding. benchmarks/sharded.py runs this once for each transport."""
 
 import argparse
-import functools
 import importlib.util
 import json
 import runpy
@@ -59,24 +58,27 @@ def fft(mesh: Mesh) -> Runner:
     return repeated(lambda u: example["solve"](14 * u, mesh), example["wave"](mesh, 64))
 
 
-def netket_driver(method: str) -> Any:
+def netket(method: str) -> tuple[Runner, float]:
+    """Also gives the energy after three steps."""
     import netket as nk
 
     chain = nk.graph.Chain(20)
     spins = nk.hilbert.Spin(1 / 2, chain.n_nodes)
     sampler = nk.sampler.MetropolisLocal(spins, n_chains=32)
     state = nk.vqs.MCState(sampler, nk.models.RBM(alpha=1), n_samples=512, seed=0, sampler_seed=1)
-    problem = nk.operator.IsingJax(spins, chain, h=1.0), nk.optimizer.Sgd(0.02)
+    hamiltonian, optimiser = nk.operator.IsingJax(spins, chain, h=1.0), nk.optimizer.Sgd(0.02)
     if method == "minSR":
-        return nk.driver.VMC_SR(*problem, variational_state=state, diag_shift=1e-3, use_ntk=True)
-    preconditioner = nk.optimizer.SR(diag_shift=1e-3)
-    return nk.driver.VMC(*problem, variational_state=state, preconditioner=preconditioner)
+        kind, options = nk.driver.VMC_SR, {"diag_shift": 1e-3, "use_ntk": True}
+    else:
+        kind, options = nk.driver.VMC, {"preconditioner": nk.optimizer.SR(diag_shift=1e-3)}
+    driver = kind(hamiltonian, optimiser, variational_state=state, **options)
 
+    def run(steps: int) -> None:
+        driver.run(steps, show_progress=False)
+        jax.block_until_ready(state.parameters)
 
-def advance(driver: Any, steps: int) -> float:
-    driver.advance(steps)
-    jax.block_until_ready(driver.state.parameters)
-    return float(driver.energy.mean.real)
+    run(3)
+    return run, float(state.expect(hamiltonian).mean.real)
 
 
 def main() -> None:
@@ -96,8 +98,8 @@ def main() -> None:
         seconds |= compare({"Poisson by FFT, 64³": fft(mesh)}, args.rounds)
     for method in ("SR", "minSR") if importlib.util.find_spec("netket") else ():
         if method in args.only:
-            case, steps = f"NetKet {method} step", functools.partial(advance, netket_driver(method))
-            energies[case] = steps(3)
+            case = f"NetKet {method} step"
+            steps, energies[case] = netket(method)
             seconds |= compare({case: steps}, args.rounds, 0.3)
     if jax.process_index() == 0:
         print(json.dumps({"seconds": seconds, "energies": energies}))

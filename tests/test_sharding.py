@@ -244,3 +244,14 @@ def test_a_mismatch_and_a_timeout_are_errors():
             mapped(lambda x: lax.psum(x, "i"), mesh_of((1, 2, 0)))(np.ones(3)).block_until_ready()
     mpijax.config.timeout = 0
     assert mpijax.allreduce(1) == 3
+
+
+@on_ranks(sharded(2, FRESH=1))
+def test_calls_of_the_two_kinds_never_pair_up():
+    """In a job of its own, since the communicators of all ranks are not used again."""
+    program = mapped(lambda x: lax.psum(x, "i"), mesh_of())
+    program(np.ones(2, np.float32)).block_until_ready()
+    with pytest.raises(Exception, match=r"deadlock.*\n.*all-reduce.*\n.*allreduce"):
+        jax.block_until_ready(
+            mpijax.allreduce(1.0) if mpijax.rank() else program(np.ones(2, np.float32))
+        )

@@ -33,7 +33,10 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
     if (stream) gpu.emplace(*stream);
     const Frame frame(*comm, gpu ? *gpu : host, call, args, results, options,
                       {operators.begin(), operators.end()});
-    run_call(*comm, call, frame.usage, [&] { operation(frame); });
+    run_call(*comm, call, frame.usage, [&] {
+      if (gpu) journal::state.on_gpu = true;
+      operation(frame);
+    });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     ++failed;

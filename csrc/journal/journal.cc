@@ -28,6 +28,7 @@ struct Text {
 
 struct Record {
   std::int64_t comm_id;
+  std::uint64_t signature;
   Text<160> what;
   Text<64> site;
   std::string call() const { return text(what.str(), " at ", site.str()); }
@@ -50,9 +51,12 @@ Activity::Activity(std::int64_t comm_id, const Call& call) {
   const std::uint64_t serial = state.serial.load(std::memory_order_relaxed) + 1;
   Record& record = ring[serial % kKept];
   record.comm_id = comm_id;
+  record.signature = call.signature;
   record.what.assign(call.what);
   record.site.assign(call.site);
   await(kAllRanks);
+  state.bytes.store(0, std::memory_order_relaxed);
+  state.on_gpu.store(false, std::memory_order_relaxed);
   state.serial.store(serial, std::memory_order_relaxed);
   state.busy.store(true, std::memory_order_release);
 }
@@ -60,7 +64,7 @@ Activity::Activity(std::int64_t comm_id, const Call& call) {
 Entry current() {
   const std::lock_guard lock(mutex);
   const Record& record = ring[state.serial % kKept];
-  return {record.comm_id, record.call()};
+  return {record.comm_id, record.signature, record.call()};
 }
 
 std::string recent() {

@@ -19,7 +19,9 @@ struct State {
   std::atomic<std::uint64_t> waits{0};   // counts the long waits within them
   std::atomic<int> peer{kAllRanks};      // whom the call needs
   std::atomic<std::uint64_t> turn{
-      0};  // for kAllRanks: which collective, counted by presence::Turns
+      0};                             // for kAllRanks: which collective, counted by presence::Turns
+  std::atomic<std::size_t> bytes{0};  // that its collective moves
+  std::atomic<bool> on_gpu{false};    // where it may be waiting for this rank's own kernels
   std::atomic<std::uint64_t> stopped{0};  // the serial of the call that the watchdog has given up
 };
 inline State state;
@@ -39,6 +41,7 @@ class Activity {
 
 struct Entry {
   std::int64_t comm_id;
+  std::uint64_t signature;
   std::string call;  // "barrier() at train.py:12"
 };
 Entry current();

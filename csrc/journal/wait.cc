@@ -13,6 +13,7 @@ void Wait::rest() {
   if (since_ == decltype(since_){}) {
     since_ = now;
     ++journal::state.waits;
+    is_idle = reason_ == kForMemory;
   }
   journal::throw_if_stopped();
   const std::chrono::nanoseconds waited = now - since_;
@@ -21,7 +22,7 @@ void Wait::rest() {
   if (reason_ == kForMemory && waited > 20us && keep_moving) keep_moving();
   // A virtual core may take milliseconds to wake, and the peer would then fall asleep in turn.
   const auto awake = reason_ == kForMessage ? 1000ms : settings.crowded ? 2ms : 100ms;
-  if (waited < awake || InFlight::any_is_large()) return std::this_thread::yield();
+  if (waited < awake || InFlight::total_bytes() != 0) return std::this_thread::yield();
   // Short enough to add only a few per cent to the wait.
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 1ms));
 }

@@ -17,18 +17,18 @@ class InFlight {
   ~InFlight() { finish(); }
 
   void start(std::size_t bytes) {
-    counted_ = bytes > 128 << 10;
-    if (counted_) ++large_;
+    if (bytes > 128 << 10) total_ += counted_ = bytes;
   }
   void finish() {
-    if (counted_) --large_;
-    counted_ = false;
+    if (counted_ != 0) total_ -= counted_;
+    counted_ = 0;
   }
-  static bool any_is_large() { return large_ != 0; }
+  // Of the large messages.
+  static std::size_t total_bytes() { return total_; }
 
  private:
-  static inline std::atomic<int> large_{0};
-  bool counted_ = false;
+  static inline std::atomic<std::size_t> total_{0};
+  std::size_t counted_ = 0;
 };
 
 // The pause between two polls. It spins at first, then yields the core, then sleeps. It throws
@@ -44,6 +44,14 @@ class Wait {
   static inline void (*keep_moving)() = nullptr;
 
   explicit Wait(Reason reason) : reason_(reason), spins_(settings.crowded ? 0 : 1000) {}
+
+  Wait(const Wait&) = delete;
+  ~Wait() {
+    if (since_ != decltype(since_){}) is_idle = false;
+  }
+
+  // Whether a wait for shared memory has got past its spinning.
+  static inline std::atomic<bool> is_idle{false};
 
   void pause() {
     if (spins_ == 0) return rest();

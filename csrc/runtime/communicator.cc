@@ -54,6 +54,8 @@ std::string Communicator::route_name() const {
 
 Transport& Communicator::run(const Collective& c) {
   journal::await(journal::kAllRanks, turns.enter());
+  journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
+                             std::memory_order_relaxed);
   try {
     // In a job with ranks of both kinds, those on the host cut a large message as the others do.
     if (c.device && (c.device->is_gpu() || ((c.in_pieces || settings.gpu_transport == "staged") &&

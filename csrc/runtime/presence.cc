@@ -20,6 +20,7 @@ struct alignas(4096) Page {
   std::atomic<Stage> stage;
   std::atomic<int> status;
   Slot slots[255];
+  alignas(64) std::byte notes[kNoteBytes];
 
   // The slot with this key, or else the first unused one, or else null.
   Slot* slot_for(std::uint64_t key) {
@@ -42,13 +43,6 @@ Board* board = nullptr;  // never destroyed: the watchdog runs until the end
 std::atomic<Stage> stage_without_board{Stage::kRunning};
 
 std::atomic<Stage>& own() { return board ? board->page(board->rank).stage : stage_without_board; }
-
-std::optional<int> local_rank_of(int world_rank) {
-  if (!board) return {};
-  const auto found = std::ranges::find(board->world_ranks, world_rank);
-  if (found == board->world_ranks.end()) return {};
-  return static_cast<int>(found - board->world_ranks.begin());
-}
 
 // Each rank locks one byte of the file. The kernel drops the lock when the process dies.
 struct flock life_sign(int local_rank) {
@@ -76,6 +70,19 @@ bool open(Group node, std::vector<int> world_ranks) {
   if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return false;
   board = new Board{std::move(segment), std::move(world_ranks), node.rank};
   return true;
+}
+
+std::optional<int> local_rank_of(int world_rank) {
+  if (!board) return {};
+  const auto found = std::ranges::find(board->world_ranks, world_rank);
+  if (found == board->world_ranks.end()) return {};
+  return static_cast<int>(found - board->world_ranks.begin());
+}
+
+std::span<const int> neighbours() { return board ? board->world_ranks : std::span<const int>(); }
+int own_local_rank() { return board->rank; }
+std::byte* notes_of(std::size_t local_rank) {
+  return board->page(static_cast<int>(local_rank)).notes;
 }
 
 void advance(Stage stage) {

@@ -16,6 +16,15 @@ namespace mpijax::presence {
 // other; if not, nothing is known.
 bool open(Group node, std::vector<int> world_ranks);
 
+// The world ranks on this node, or none if nothing is known.
+std::span<const int> neighbours();
+std::optional<int> local_rank_of(int world_rank);
+int own_local_rank();
+
+// Zeroed memory of each rank's, for deadlock.h.
+inline constexpr std::size_t kNoteBytes = 4096;
+std::byte* notes_of(std::size_t local_rank);
+
 // How far a rank is on its way out.
 enum class Stage {
   kRunning,

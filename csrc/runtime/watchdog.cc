@@ -12,6 +12,8 @@
 #include "base/settings.h"
 #include "journal/journal.h"
 #include "journal/names.h"
+#include "journal/wait.h"
+#include "runtime/deadlock.h"
 #include "runtime/ending.h"
 #include "runtime/registry.h"
 
@@ -29,7 +31,8 @@ constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
 constexpr auto kPatience = 1s;     // a shorter one survives Ctrl-C, since its peer may only be late
 constexpr auto kGrace = 400ms;     // for a stopped call to return
 constexpr auto kLastMessage = 1s;  // for what a rank sent before it left to arrive
-constexpr double kLongJoin = 10;   // seconds
+constexpr double kSlowestBytesPerSecond = 1e7;
+constexpr double kLongJoin = 10;  // seconds
 
 std::atomic<bool> interrupted{false}, joining{false};
 struct sigaction python_handler;
@@ -48,12 +51,14 @@ void on_ctrl_c(int signal) {
 struct Finding {
   Finding();
   std::string description() const;
+  deadlock::Blockage blockage(double seconds) const;
 
   journal::Entry entry = journal::current();
   int peer = journal::state.peer;
-  std::vector<int> awaited, gone, ending;
+  std::vector<int> others, awaited, gone, ending;
   bool died = false;
   std::vector<int> world_ranks;
+  std::vector<int> to_world(std::vector<int> ranks) const;
   std::string name(const std::vector<int>& ranks) const;
 };
 
@@ -64,6 +69,7 @@ Finding::Finding() {
   for (int rank = 0; rank < comm->group.size; ++rank) {
     const int world_rank = comm->membership.world_ranks[rank];
     if (peer >= 0 ? rank != peer : rank == comm->group.rank) continue;
+    others.push_back(rank);
     const Fate fate = presence::fate_of(world_rank);
     const bool done =
         peer == journal::kAllRanks && !comm->turns.is_behind(world_rank, journal::state.turn);
@@ -78,9 +84,13 @@ Finding::Finding() {
   if (peer == journal::kAnyRank || presence::own_stage() >= Stage::kEnding) ending.clear();
 }
 
+std::vector<int> Finding::to_world(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = world_ranks[rank];
+  return ranks;
+}
+
 std::string Finding::name(const std::vector<int>& ranks) const {
-  std::vector<int> in_world;
-  for (const int rank : ranks) in_world.push_back(world_ranks[rank]);
+  const std::vector<int> in_world = to_world(ranks);
   if (in_world == ranks || std::ranges::min(in_world) < 0) return name_ranks(ranks);
   return text(name_ranks(ranks), " (world ", name_ranks(in_world), ")");
 }
@@ -93,12 +103,26 @@ std::string Finding::description() const {
   return awaited.empty() ? words : text(words, ", for ", name(awaited));
 }
 
+deadlock::Blockage Finding::blockage(double seconds) const {
+  const bool is_idle = Wait::is_idle || peer != journal::kAllRanks;
+  const std::size_t bytes = InFlight::total_bytes() + (is_idle ? 0 : journal::state.bytes.load());
+  return {.serial = journal::state.serial,
+          .signature = entry.signature,
+          .call = description(),
+          .seconds = seconds,
+          .moving_seconds = static_cast<double>(bytes) / kSlowestBytesPerSecond,
+          .is_idle = is_idle,
+          .needs_each = peer == journal::kAnyRank ? std::vector<int>() : to_world(awaited),
+          .needs_one = to_world(others)};
+}
+
 class Watchdog {
  public:
   void tick() {
     const auto now = Clock::now();
     const std::uint64_t serial = journal::state.serial, waits = journal::state.waits;
     if (!journal::state.busy || serial != wait_.serial || waits != wait_.waits) {
+      if (wait_.ticks != 0) deadlock::clear();
       wait_ = {.serial = serial, .waits = waits, .since = now};
     } else if (wait_.stopped_at) {
       if (now - *wait_.stopped_at > kGrace) end_job();
@@ -118,7 +142,14 @@ class Watchdog {
     const bool may_still_arrive = finding.peer != journal::kAllRanks &&
                                   now - std::max(wait_.since, wait_.all_present_at) < kLastMessage;
 
-    if (is_interrupted() && now - wait_.since >= kPatience) {
+    // Ticks rather than the clock, so that time in which the job was suspended does not count.
+    const double watched = Seconds(kStuck + kTick * wait_.ticks++).count();
+    const auto cycle =
+        journal::state.on_gpu ? std::nullopt : deadlock::check(finding.blockage(watched));
+
+    if (cycle) {
+      stop(now, *cycle);
+    } else if (is_interrupted() && now - wait_.since >= kPatience) {
       stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {
       stop(now,
@@ -156,14 +187,15 @@ class Watchdog {
     ending::give_up(is_interrupted() ? 128 + SIGINT : 1);
   }
 
-  struct Wait {
+  struct Watched {
     std::uint64_t serial = 0, waits = 0;
     Clock::time_point since = {}, all_present_at = {}, none_ending_at = {};
     std::optional<Clock::time_point> stopped_at = {};
+    int ticks = 0;
     bool reported = false;
   };
 
-  Wait wait_;
+  Watched wait_;
   std::string reason_;
 };
 
