@@ -7,7 +7,6 @@ go to sharded_programs.py. NetKet is left out if it is not installed.
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from units import duration
 PROGRAMS = Path(__file__).with_name("sharded_programs.py")
 
 
-def job(*options: str, ranks: int = 2, bind: str = "core", **variables: str) -> Any:
+def job(*options: str, ranks: int = 2, bind: str = "core") -> Any:
     launcher = ["timeout", "1800", "mpiexec", "-n", str(ranks), "--bind-to", bind]
     command = [
         *launcher,
@@ -30,20 +29,22 @@ def job(*options: str, ranks: int = 2, bind: str = "core", **variables: str) -> 
         *options,
         *sys.argv[1:],
     ]
-    output = subprocess.check_output(command, env=os.environ | variables, text=True)
+    output = subprocess.check_output(command, text=True)
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
 def main() -> None:
-    ours, plain, alone = job(), job(MPIJAX_SHM="0"), job(ranks=1)
+    ours, alone = job(), job(ranks=1)["seconds"]
     gloos = [job("--gloo", bind=bind) for bind in ("core", "none")]
-    best = {case: min(gloo["seconds"][case] for gloo in gloos) for case in ours["seconds"]}
-    peers = {"Gloo": best, "Plain MPI": plain["seconds"], "One process": alone["seconds"]}
-    lines = [f"| Case | mpijax | {' | '.join(peers)} |", "|---|---|---|---|---|"]
-    for case, seconds in ours["seconds"].items():
-        ratios = (f"{peer[case] / seconds:.3g}×" if case in peer else "" for peer in peers.values())
-        lines.append(f"| {case} | {duration(seconds)} | {' | '.join(ratios)} |")
-    if sums := [plain["seconds"][c] / t for c, t in ours["seconds"].items() if "psum," in c]:
+    lines = ["| Case | mpijax | Gloo | Plain MPI | One process |", "|---|---|---|---|---|"]
+    sums = []
+    for case, times in ours["seconds"].items():
+        gloo = min(each["seconds"][case]["default"] for each in gloos)
+        peers = [gloo, times["Plain MPI"], alone.get(case, {}).get("default")]
+        ratios = (f"{peer / times['default']:.3g}×" if peer else "" for peer in peers)
+        lines.append(f"| {case} | {duration(times['default'])} | {' | '.join(ratios)} |")
+        sums += [times["Plain MPI"] / times["default"]] * case.startswith("psum,")
+    if sums:
         lines.append(f"| psum, geometric mean | | | {statistics.geometric_mean(sums):.3g}× | |")
     for case, energy in ours["energies"].items():
         gap = abs(energy / gloos[0]["energies"][case] - 1)

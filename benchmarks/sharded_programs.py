@@ -1,4 +1,4 @@
-"""Programs written for JAX's sharding. benchmarks/sharded.py runs this once for each transport."""
+"""Programs written for JAX's sharding. benchmarks/sharded.py runs this in several jobs."""
 
 import argparse
 import importlib.util
@@ -15,6 +15,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from timing import Runner, compare
 from units import name_size
+
+import mpijax
 
 EACH = PartitionSpec("slabs")
 COLLECTIVES: dict[str, Callable[[Any, int], Any]] = {
@@ -85,22 +87,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gloo", action="store_true")
     parser.add_argument("--only", nargs="+", default=["collectives", "fft", "SR", "minSR"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     if args.gloo:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
 
     mesh, seconds, energies = Mesh(jax.devices(), "slabs"), {}, {}
+
+    def measure(case: str, runner: Runner, duration: float = 0.04) -> None:
+        """Shared memory and plain MPI take turns, so that noise hits both alike."""
+
+        def switch(name: str) -> None:
+            mpijax.config.shm = name == "default"
+            runner(1)
+
+        names = ["default"] + ["Plain MPI"] * (mesh.size > 1 and not args.gloo)
+        seconds[case] = compare(dict.fromkeys(names, runner), args.rounds, duration, switch)
+
     if "collectives" in args.only and mesh.size > 1:
         for case, runner in collectives(mesh):
-            seconds |= compare({case: runner}, args.rounds)
+            measure(case, runner)
     if "fft" in args.only:
-        seconds |= compare({"Poisson by FFT, 64³": fft(mesh)}, args.rounds)
+        measure("Poisson by FFT, 64³", fft(mesh))
     for method in ("SR", "minSR") if importlib.util.find_spec("netket") else ():
         if method in args.only:
             case = f"NetKet {method} step"
             steps, energies[case] = netket(method)
-            seconds |= compare({case: steps}, args.rounds, 0.3)
+            measure(case, steps, 0.6)
     if jax.process_index() == 0:
         print(json.dumps({"seconds": seconds, "energies": energies}))
 

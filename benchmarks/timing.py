@@ -63,8 +63,17 @@ def cpu_ticks() -> tuple[int, int]:
     return ticks[7], sum(ticks)
 
 
-def compare(runners: dict[str, Runner], rounds: int, seconds: float = 0.04) -> dict[str, float]:
+def compare(
+    runners: dict[str, Runner],
+    rounds: int,
+    seconds: float = 0.04,
+    prepare: Callable[[str], Any] = lambda name: None,
+) -> dict[str, float]:
     """For each runner, the median over the rounds of the slowest rank's seconds per repeat."""
     samples = {name: _samples(runner, seconds) for name, runner in runners.items()}
-    times = [{name: next(each) for name, each in samples.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in times) for name in runners}
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name in runners:
+            prepare(name)
+            times[name].append(next(samples[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
