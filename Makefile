@@ -55,7 +55,8 @@ test-sanitizers: build/shm_stress
 build/shm_stress: $(NATIVE)
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
-	  $(addprefix csrc/,shm/collectives.cc shm/steps.cc journal/mismatch.cc journal/names.cc reduce/kernel.cc)
+	  $(addprefix csrc/,shm/collectives.cc shm/mailboxes.cc shm/steps.cc) \
+	  $(addprefix csrc/,journal/mismatch.cc journal/names.cc reduce/kernel.cc)
 
 test-headers: $(VENV)/with-test
 	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13

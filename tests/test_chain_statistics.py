@@ -33,7 +33,7 @@ def arviz(name, x, **options):
     def compute():
         with warnings.catch_warnings(action="ignore"):
             import arviz
-        return np.array([getattr(arviz, name)(x[..., i], **options) for i in range(x.shape[-1])])
+        return np.ravel([getattr(arviz, name)(x[..., i], **options) for i in range(x.shape[-1])])
 
     return on_first_rank(compute)
 

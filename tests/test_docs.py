@@ -2,7 +2,7 @@
 
 import re
 
-from harness.launch import ROOT, run, write_script
+from harness.launch import QUICK, ROOT, run, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,7 +23,7 @@ def test_every_python_snippet_runs_and_the_reference_is_current(tmp_path):
         reference = runpy.run_path("{ROOT}/docs/build_api.py")["render"]()
         assert reference == pathlib.Path("{ROOT}/docs/api.md").read_text(), "run `make docs`"
     """
-    run(2, [write_script(tmp_path, script)]).succeeded()
+    run(2, [write_script(tmp_path, script)], **QUICK).succeeded()
 
 
 def test_links_files_and_make_targets_exist():

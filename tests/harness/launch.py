@@ -1,5 +1,6 @@
 """Runs a command on several ranks, under a time limit."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -21,6 +22,8 @@ IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --versio
 
 # Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters take half as long
+    QUICK["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 # Most programs recur on other ranks, in other jobs and in later runs.
 CACHE = {

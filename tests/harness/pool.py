@@ -1,5 +1,6 @@
 """Ranks that stay up between tests, so that each test need not import JAX again."""
 
+import gc
 import importlib
 import os
 import subprocess
@@ -100,6 +101,8 @@ def serve(address):
     if launch.ON_GPU and "FEATURES" not in os.environ:
         mpijax.use_local_gpu()
         assert jax.default_backend() == "gpu"
+    gc.freeze()  # tracing makes many objects, and collecting them takes a sixth of the time
+    gc.set_threshold(100_000)
     with Client(address) as connection:
         while True:
             try:

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "journal/wait.h"
 #include "shm/collectives.h"
+#include "shm/mailboxes.h"
 
 using namespace mpijax;
 
@@ -79,6 +80,31 @@ void run_rank(std::byte* memory, int rank, int size, int rounds) {
   }
 }
 
+// Permutations in which a rank may run several rounds ahead of those that it does not meet.
+void permute(std::byte* memory, int rank, int size) {
+  shm::Mailboxes mailboxes(memory, rank, size);
+  std::mt19937 shared(size);
+  for (std::uint64_t round = 0; round < 200; ++round) {
+    constexpr std::size_t kLengths[] = {0, 10, 11, 16384, 16385, 90000};
+    const std::size_t length = kLengths[shared() % std::size(kLengths)];
+    const int offset = 1 + static_cast<int>(shared() % (size - 1));
+    const int dest = (rank + offset) % size, source = (rank + size - offset) % size;
+    std::vector<Value> in(length), out(length), expected(length);
+    std::iota(in.begin(), in.end(), round + 1000 * rank);
+    std::iota(expected.begin(), expected.end(), round + 1000 * source);
+    const auto span = [](std::vector<Value>& values) {
+      return Span{reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(Value)};
+    };
+    shm::Parcel sent{dest, span(in), round}, received{source, span(out), round};
+    while (!sent.finished || !received.finished) {
+      if (!sent.finished) mailboxes.send(dest, sent);
+      if (!received.finished) mailboxes.receive(source, received);
+      std::this_thread::yield();
+    }
+    expect(out == expected, "permutation");
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -90,6 +116,13 @@ int main() {
       ranks.emplace_back(run_rank, reinterpret_cast<std::byte*>(memory.data()), rank, size,
                          size > 8 ? 40 : 2000 / size);
     }
+  }
+  for (const int size : {2, 5}) {
+    void* const memory = std::aligned_alloc(4096, size * shm::Mailboxes::kBytesPerRank);
+    std::memset(memory, 0, size * shm::Mailboxes::kBytesPerRank);
+    std::vector<std::jthread> ranks;
+    for (int rank = 0; rank < size; ++rank)
+      ranks.emplace_back(permute, static_cast<std::byte*>(memory), rank, size);
   }
   std::puts("the shared-memory protocol passed");
 }
