@@ -226,8 +226,8 @@ def scan(
 ) -> PyTree:
     """Gives rank i the reduction over ranks 0 to i, or with ``exclusive`` over ranks 0 to i - 1.
 
-    ``scan(1 | 2 | 3)`` is ``1 | 3 | 6``. An exclusive scan gives rank 0 the operator's identity,
-    which for a function must be passed as ``identity``.
+    ``scan(1 | 2 | 3)`` is ``1 | 3 | 6``. An exclusive scan gives rank 0 ``identity``, which
+    defaults to that of a named operator.
     """
     plan, x = plan_for("scan", comm, Reduction(exclusive=bool(exclusive))), as_arrays(x)
     count = plan.comm.rank + (not exclusive)
@@ -246,14 +246,21 @@ def scan(
         totals = reduce_with(
             reducing.scan, plan.replace(remark="mean"), jax.tree.map(widened, x), "sum"
         )
-        return jax.tree.map(
+        prefixes = jax.tree.map(
             lambda total, leaf: (total / max(count, 1)).astype(leaf.dtype), totals, x
         )
-    prefixes, name = reduce_with(reducing.scan, plan, x, op), operators.name_of(op)
+    else:
+        prefixes = reduce_with(reducing.scan, plan, x, op)
     if count:
         return prefixes
-    # The identity is added to the zeros that rank 0 gets, so that they still depend on its operand.
-    return jax.tree.map(lambda y: y + lax.full_like(y, operators.identity(name, y.dtype)), prefixes)
+
+    def start(zeros: Array) -> Array:
+        """Added to the zeros that rank 0 gets, so that they still depend on its operand."""
+        if identity is not None:
+            return zeros + jnp.broadcast_to(jnp.asarray(identity, zeros.dtype), zeros.shape)
+        return zeros + lax.full_like(zeros, operators.identity(operators.name_of(op), zeros.dtype))
+
+    return jax.tree.map(start, prefixes)
 
 
 @public()

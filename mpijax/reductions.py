@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ._arrays.leaves import PyTree, float_dtype, is_inexact, widened
@@ -171,18 +172,20 @@ def all(
     return _is_any("all", False, samples_of(x, axis, where, keepdims), comm)
 
 
-def _with_weights(samples: PyTree, weights: PyTree, x: PyTree) -> PyTree:
-    """Weights have the samples' shape, or as in NumPy the shape of the reduced axes."""
+def _with_weights(samples: PyTree, weights: PyTree, x: PyTree, axis: Axis) -> PyTree:
+    """Weights have the samples' shape, or as in NumPy that of the reduced axes, as given."""
 
     def expand(s: Samples, w: Array | None) -> Array | None:
         if w is None or w.shape == s.x.shape:
             return w
-        if w.shape != tuple(s.x.shape[axis] for axis in s.axes):
+        given = s.axes if axis is None else np.atleast_1d(axis).astype(int) % max(s.x.ndim, 1)
+        if w.shape != tuple(s.x.shape[i] for i in given):
             raise ValueError(
                 f"mpijax: weights has shape {w.shape}, but must have that of x, {s.x.shape}, "
                 "or of its reduced axes"
             )
-        return jnp.expand_dims(w, [axis for axis in range(s.x.ndim) if axis not in s.axes])
+        kept = [i for i in range(s.x.ndim) if i not in s.axes]
+        return jnp.expand_dims(w.transpose(np.argsort(given).tolist()), kept)
 
     leaves, structure = jax.tree.flatten(samples)
     pairs = zip(leaves, per_leaf(weights, x, "weights"), strict=True)
@@ -207,7 +210,7 @@ def average(
         return (totals[0] / totals[1]).astype(float_dtype(jnp.result_type(s.x, s.weights)))
 
     return summarise(
-        "average", comm, _with_weights(samples_of(x, axis), weights, x), summary, finish
+        "average", comm, _with_weights(samples_of(x, axis), weights, x, axis), summary, finish
     )
 
 
@@ -237,4 +240,4 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
         lost = ddof if squares is None else ddof * squares / spread.weight
         return jnp.squeeze(_variance(spread, lost)).astype(float_dtype(s.x.dtype))
 
-    return summarise("cov", comm, _with_weights(samples_of(x, 0), weights, x), summary, finish)
+    return summarise("cov", comm, _with_weights(samples_of(x, 0), weights, x, 0), summary, finish)

@@ -3,14 +3,21 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <span>
+
+#include "base/error.h"
 
 namespace mpijax {
 
 // Owned bytes, not initialised.
 using Buffer = std::unique_ptr<std::byte[]>;
 
-inline Buffer allocate(std::size_t bytes) { return Buffer(new std::byte[bytes]); }
+inline Buffer allocate(std::size_t bytes) {
+  Buffer buffer(new (std::nothrow) std::byte[bytes]);
+  if (!buffer) throw Error("there is no memory for a buffer of ", bytes, " bytes");
+  return buffer;
+}
 
 // memcpy, but defined for the null pointers of empty arrays.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) {

@@ -140,6 +140,7 @@ void sendrecv(const Frame& frame) {
   const bool direct = !frame.device.is_gpu() ||
                       (gpu::messages_go_direct() && sent.size() < 2 && received.size() < 2);
   const Envelope status = (direct ? exchange : exchange_copies)(frame, sent, to, received, from);
+  requests::sweep();
   set_status(frame, {{status.peer}}, {{status.tag}});
 }
 
@@ -194,6 +195,7 @@ void wait(const Frame& frame) {
     sources.insert(sources.end(), lanes / ids.size(), status.peer);
     tags.insert(tags.end(), lanes / ids.size(), status.tag);
   }
+  requests::sweep();
   set_status(frame, sources, tags);
 }
 

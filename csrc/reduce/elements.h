@@ -164,7 +164,8 @@ struct LogAddExp {
     if (b.re > a.re) std::swap(a, b);
     std::complex<double> sum(a.re, a.im);
     if (b.re != -std::numeric_limits<T>::infinity()) {
-      const auto z = std::exp(std::complex<double>(b.re, b.im) - sum);
+      const double gap = a.re == b.re ? 0 : double{b.re} - a.re;  // 0 for two infinities too
+      const auto z = std::exp(std::complex<double>(gap, double{b.im} - a.im));
       const double log_norm = std::norm(z) < 0.25 ? std::log1p(2 * z.real() + std::norm(z))
                                                   : std::log(std::norm(1.0 + z));
       sum += std::complex<double>(log_norm / 2, std::arg(1.0 + z));

@@ -133,7 +133,11 @@ std::unique_ptr<Request> take(std::int64_t id) {
 
 void detach(std::unique_ptr<Request> request) {
   detached.push_back(std::move(request));
-  std::erase_if(detached, [](const auto& other) { return other->test(); });
+  sweep();
+}
+
+void sweep() {
+  std::erase_if(detached, [](const auto& request) { return request->test(); });
 }
 
 std::vector<std::string> outstanding(const Communicator& comm) {

@@ -50,6 +50,8 @@ std::unique_ptr<Request> take(std::int64_t id);
 
 // Keeps a request that nobody will wait for until it is done.
 void detach(std::unique_ptr<Request> request);
+// Frees those that are done. A message to oneself is, once it has been received.
+void sweep();
 
 // Describes the requests of one communicator that have not been waited for, and still can be.
 std::vector<std::string> outstanding(const Communicator& comm);

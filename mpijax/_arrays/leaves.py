@@ -6,10 +6,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import valid_jaxtype
 
 PyTree = Any
+
+
+def check_integers_fit(tree: PyTree, argument: str) -> None:
+    """Without x64, JAX would keep only the low 32 bits of NumPy's 64-bit integers."""
+    for leaf in [] if isinstance(tree, Array) else jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.char in "lLqQ" and leaf.size:
+            limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            if limits.bits < 64 and not limits.min <= leaf.min() <= leaf.max() <= limits.max:
+                raise OverflowError(
+                    f"mpijax: {argument} holds integers that do not fit {limits.dtype}; enable "
+                    "jax_enable_x64"
+                )
 
 
 def check_arrays(tree: PyTree, argument: str) -> None:
@@ -26,6 +39,7 @@ def as_arrays(tree: PyTree, argument: str = "x") -> PyTree:
     if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(tree)):
         return tree
     check_arrays(tree, argument)
+    check_integers_fit(tree, argument)
     return jax.tree.map(jnp.asarray, tree)
 
 
@@ -101,6 +115,9 @@ class Leaves:
 
 def as_control(value: Any, argument: str, shape: tuple[int, ...]) -> Array:
     """Integers that a handler reads: int32 or int64, with no value wrapped into a valid one."""
+    if value is None:
+        raise TypeError(f"mpijax: {argument} must be integers of shape {shape}, not None")
+    check_integers_fit(value, argument)
     array = jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.integer) or array.shape != shape:
         raise TypeError(

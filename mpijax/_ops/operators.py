@@ -1,5 +1,6 @@
 """The operators of reductions: named ones, with their dtypes and identities, and functions."""
 
+import builtins
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from .._runtime.mpi import MPI
 LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
 BITWISE = ("band", "bor", "bxor")
 NAMES = ("sum", "mean", "prod", "max", "min", "logaddexp", *LOGICAL, *BITWISE)
+# Functions that would take their second argument for an axis or a start.
+_REDUCTIONS = {name: name for name in NAMES[:5]} | {"any": "lor", "all": "land"}
 
 
 def name_of(op: Any) -> str:
@@ -57,6 +60,12 @@ def identity(op: str, dtype: Any) -> np.ndarray:
 
 
 def is_function(op: Any) -> bool:
+    name = getattr(op, "__name__", "")
+    if name in _REDUCTIONS and any(op is getattr(m, name, None) for m in (builtins, np, jnp)):
+        raise TypeError(
+            f"mpijax: op={name} reduces one array, but op must combine two. Pass the string "
+            f"{_REDUCTIONS[name]!r}."
+        )
     return callable(op) and not isinstance(op, MPI.Op)
 
 

@@ -87,6 +87,8 @@ def public(*static_names: str) -> Callable[[Function], Function]:
             arguments = dict(**dict(zip(positional, args, strict=False)), **kwargs)
             static = {name: arguments.pop(name) for name in static_names if name in arguments}
             comm = static["comm"] = resolve(arguments.pop("comm", None))
+            for name, value in arguments.items():
+                leaves.check_integers_fit(value, name)
             if not _is_hashable(*static.values()):  # then each primitive is compiled on its own
                 return function(*args, **kwargs)
             return run_now(function, comm, static, arguments, call_sites.caller())

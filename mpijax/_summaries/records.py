@@ -173,7 +173,8 @@ class LogSum(Summary):
         a = self.a if self.b is None else jnp.where(self.b != 0, self.a, -jnp.inf)
         shift = jnp.max(a.real, self.axes, keepdims=True, initial=-jnp.inf)
         at_top = a.real == shift
-        terms = jnp.exp(jnp.where(at_top, a - a.real if jnp.iscomplexobj(a) else 0, a - shift))
+        gaps = jnp.where(at_top, 0, a.real - shift)  # which is right for an infinite shift too
+        terms = jnp.exp(jax.lax.complex(gaps, a.imag) if jnp.iscomplexobj(a) else gaps)
         terms = jnp.where(a.real == -jnp.inf, 0, terms if self.b is None else self.b * terms)
         sides = np.array([True, False]).reshape(2, *[1] * a.ndim)  # one kernel for both sums
         top, rest = jnp.sum(jnp.where(at_top == sides, terms, 0), [axis + 1 for axis in self.axes])
@@ -191,6 +192,19 @@ class LogSum(Summary):
             ceiling = math.log(jnp.finfo(gap.dtype).max) - 1
             terms = self.b * jnp.exp(jnp.where(gap.real < ceiling, gap, ceiling))
         return result._replace(shift=None, top=None, rest=jnp.sum(terms, self.axes))  # type: ignore[arg-type]
+
+
+def _inner_products(left: Array, right: Array) -> Array:
+    """``left.T @ right``. One product adds its terms in turn, so a float32 soon stops growing."""
+    rows, columns = left.shape
+    block = max(4096, columns)  # so that the partial products take no more memory than the data
+    whole = rows // block * block
+    rest = [jax.lax.slice_in_dim(x, whole, rows) for x in (left, right)]
+    total = jnp.matmul(rest[0].T, rest[1], precision="highest")
+    if whole == 0:
+        return total
+    blocks = [x[:whole].reshape(-1, block, columns) for x in (left, right)]
+    return total + jnp.einsum("bri,brj->bij", *blocks, precision="highest").sum(0)
 
 
 class SpreadResult(NamedTuple):
@@ -233,7 +247,7 @@ class Spread(Summary):
 
     def _squares(self, centred: Array) -> Array:
         if self.outer:
-            return jnp.matmul(self._weighted(centred).T, centred.conj(), precision="highest")
+            return _inner_products(self._weighted(centred), centred.conj())
         squares = (centred * centred.conj()).real
         return self._sum(squares if self.within is None else squares + self.within)
 

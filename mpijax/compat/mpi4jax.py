@@ -12,6 +12,7 @@ from jax import Array
 from mpi4py import MPI
 
 from .. import collectives, p2p
+from .._arrays.leaves import check_integers_fit
 from .._ops import operators
 from .._ops import reduce as reducing
 from .._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
@@ -44,6 +45,11 @@ _NO_TOKEN = object()
 def _refuse_token(token: Any) -> None:
     if token is not _NO_TOKEN:
         raise RuntimeError("mpijax: calls run in program order; remove the token argument")
+
+
+def _array(x: Any) -> Array:
+    check_integers_fit(x, "x")
+    return jnp.asarray(x)
 
 
 _user_operators: dict[int, Callable[[Array, Array], Array]] = {}
@@ -85,20 +91,20 @@ def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOK
     """The reduction, on every rank. The transpose of a sum is the identity."""
     _refuse_token(token)
     if (op := _operator(op)) == "sum":
-        return _allreduce_sum(jnp.asarray(x), comm=comm)
-    return collectives.allreduce(jnp.asarray(x), op, comm=comm)
+        return _allreduce_sum(_array(x), comm=comm)
+    return collectives.allreduce(_array(x), op, comm=comm)
 
 
 def allgather(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The ranks' arrays, stacked."""
     _refuse_token(token)
-    return collectives.allgather(jnp.asarray(x), comm=comm)
+    return collectives.allgather(_array(x), comm=comm)
 
 
 def alltoall(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Sends row i to rank i."""
     _refuse_token(token)
-    return collectives.alltoall(jnp.asarray(x), comm=comm)
+    return collectives.alltoall(_array(x), comm=comm)
 
 
 def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
@@ -110,13 +116,13 @@ def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
 def bcast(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The root's array."""
     _refuse_token(token)
-    return collectives.bcast(jnp.asarray(x), root, comm=comm)
+    return collectives.bcast(_array(x), root, comm=comm)
 
 
 def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The ranks' arrays, stacked, on the root. The others get their ``x`` back."""
     _refuse_token(token)
-    rows = collectives.gather(jnp.asarray(x), root, comm=comm)
+    rows = collectives.gather(_array(x), root, comm=comm)
     return rows if resolve(comm).rank == root else x
 
 
@@ -125,20 +131,20 @@ def reduce(
 ) -> Array:
     """The reduction, on the root. The others get their ``x`` back."""
     _refuse_token(token)
-    total = collectives.reduce(jnp.asarray(x), _operator(op), root, comm=comm)
+    total = collectives.reduce(_array(x), _operator(op), root, comm=comm)
     return total if resolve(comm).rank == root else x
 
 
 def scan(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The reduction over the ranks up to and including this one."""
     _refuse_token(token)
-    return collectives.scan(jnp.asarray(x), _operator(op), comm=comm)
+    return collectives.scan(_array(x), _operator(op), comm=comm)
 
 
 def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """This rank's row of the root's array. The others pass an array like one row."""
     _refuse_token(token)
-    x, comm = jnp.asarray(x), resolve(comm)
+    x, comm = _array(x), resolve(comm)
     whole = x if comm.rank == root else jax.ShapeDtypeStruct((comm.size, *x.shape), x.dtype)
     return collectives.scatter(whole, root, comm=comm)
 
@@ -146,7 +152,7 @@ def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN)
 def send(x: Any, dest: int, *, tag: int = 0, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
     """Sends an array."""
     _refuse_token(token)
-    p2p.send(jnp.asarray(x), dest, tag=tag, comm=comm)
+    p2p.send(_array(x), dest, tag=tag, comm=comm)
 
 
 def _wildcards(source: int, tag: int) -> tuple[Any, Any]:
@@ -184,9 +190,7 @@ def recv(
     """Receives an array like ``x``."""
     _refuse_token(token)
     source, tag = _wildcards(source, tag)
-    return _report(
-        status, *p2p.recv(jnp.asarray(x), source, tag=tag, return_status=True, comm=comm)
-    )
+    return _report(status, *p2p.recv(_array(x), source, tag=tag, return_status=True, comm=comm))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -221,7 +225,7 @@ def sendrecv(
         {"source": source, "dest": dest, "comm": comm},
         {"tag": sendtag, "recv_tag": recvtag},
     )
-    return _report(status, *_exchange(jnp.asarray(sendbuf), jnp.asarray(recvbuf), peers, tags))
+    return _report(status, *_exchange(_array(sendbuf), jnp.asarray(recvbuf), peers, tags))
 
 
 def has_cuda_support() -> bool:

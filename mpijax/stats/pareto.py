@@ -80,7 +80,7 @@ def psis(
     log_w, comm = as_log_weights(log_w), resolve(comm)
     kept = checks.within(max_tail, "max_tail", 1, 2**31) + 1
 
-    most = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * max_tail**2 / 9)
+    most = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * (max_tail**2 / 9))
     count = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, most, 0))
     n = merge("psis", comm, count, count_errors=_ERRORS).astype(log_w.dtype)
     tail_length = jnp.minimum(

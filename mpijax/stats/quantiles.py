@@ -60,6 +60,14 @@ def _select_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return values, jax.jvp(mean_of_ties, (x,), (tangents[0],))[1]
 
 
+def _between(low: Array, high: Array, share: Array) -> Array:
+    """An infinite end wins, and ends that are too far apart to subtract are weighed instead."""
+    near = jnp.isfinite(high - low)
+    stepped = low + share * (jnp.where(near, high, 0) - jnp.where(near, low, 0))
+    weighed = (1 - share) * jnp.where(near, 0, low) + share * jnp.where(near, 0, high)
+    return jnp.where(low == high, low, jnp.where(near, stepped, weighed))
+
+
 def quantile_of(x: Array, q: Array, comm: Comm) -> Array:
     """For samples of one dimension."""
     count, has_nan = _census("quantile", lax.stop_gradient(x), comm)
@@ -67,8 +75,7 @@ def quantile_of(x: Array, q: Array, comm: Comm) -> Array:
     lower = jnp.floor(place)
     positions = jnp.clip(jnp.stack([lower, jnp.ceil(place)]).astype(count.dtype), 0, count - 1)
     low, high = _select(x, positions, comm)
-    result = low + (place - lower).astype(x.dtype) * (high - low)
-    result = jnp.where(low == high, low, result)
+    result = _between(low, high, (place - lower).astype(x.dtype))
     return jnp.where(has_nan | (count == 0) | ~((q >= 0) & (q <= 1)), jnp.nan, result)
 
 

@@ -130,5 +130,14 @@ if __name__ == "__main__":
             pytest.exit("served", 0)
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    options = ["-qs", "--noconftest", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+    options = [
+        "-qs",
+        "-o",
+        "markers=on_ranks",
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:faulthandler",
+    ]
     sys.exit(pytest.main([*options, "-p", "no:logging", "-p", "no:warnings"], [Server()]))

@@ -1,0 +1,119 @@
+"""Inputs at the edges of their range, against NumPy."""
+
+import itertools
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness.jobs import on_ranks, shm
+from harness.ranks import assert_close, mpijax, own, random, uneven
+
+on_two = on_ranks(shm(2))
+INF = np.inf
+
+
+@on_two
+def test_infinite_real_parts_give_no_nan():
+    a = np.array([[1, INF, -INF, INF, -INF], [INF, INF, 2 + 1j, -INF, -INF]], np.complex64)
+    expected = np.array([INF, INF, 2 + 1j, INF, -INF], np.complex64)
+    assert_close(mpijax.logsumexp(own(*a), ()), expected)
+    assert_close(mpijax.allreduce(own(*a), "logaddexp"), expected)
+    assert_close(mpijax.logmeanexp(own(*a), ()), expected - np.log(2))
+
+
+@on_two
+def test_weights_lie_along_the_axes_as_given():
+    x = random((2, 3, 3, 2))
+    for axes in [*itertools.permutations((0, 1, 2)), (-1, 0)]:
+        weights = abs(random(tuple(x.shape[axis] for axis in axes), seed=1))
+        mine = np.take(weights, [mpijax.rank()], axes.index(0))
+        result = mpijax.average(own(*x)[None], axes, weights=mine)
+        assert_close(result, np.average(x, axes, weights))
+
+
+@on_two
+def test_a_covariance_of_many_float32_rows_is_accurate():
+    x, weights = random((10**7 + 3, 2)), abs(random((10**7 + 3,), seed=1))
+    assert_close(mpijax.cov(uneven(x)), np.cov(x.T), 1e-5)
+    assert_close(
+        mpijax.cov(uneven(x), weights=uneven(weights)), np.cov(x.T, aweights=weights), 1e-5
+    )
+
+
+@on_two
+def test_quantiles_between_far_neighbours():
+    x = np.array([[-INF, 1, -3e38, INF, -INF], [1, INF, 3e38, INF, INF]], np.float32)
+    result = mpijax.stats.quantile(own(*x), np.array([0, 0.25, 1]), ())
+    assert_close(result, np.array([x[0], [-INF, INF, -1.5e38, INF, np.nan], x[1]]))
+
+
+@on_two
+def test_psis_takes_a_long_tail():
+    log_w = uneven(random((500,)))
+    short, long = (mpijax.stats.psis(log_w, max_tail=tail) for tail in (100, 50_000))
+    assert_close(long, short, 1e-4)
+    assert_close(mpijax.sum(np.exp(long[0])), 1, 1e-5)
+
+
+@on_two
+def test_integers_that_jax_would_cut_short_are_refused():
+    large, x = np.int64(2**40 + 5), jnp.ones(2)
+    for call in (
+        lambda: mpijax.bcast(large),
+        jax.jit(lambda: mpijax.allgather({"n": np.array([1, -large])})),
+        lambda: mpijax.sum(np.uint64(2**32)),
+        lambda: mpijax.send(large, None),
+        lambda: mpijax.alltoallv(x, np.array([2**32 + 1, 0]), capacity=2),
+        lambda: mpijax.compat.mpi4jax.bcast(large, 0),
+    ):
+        with pytest.raises(OverflowError, match="enable jax_enable_x64"):
+            call()
+    assert mpijax.bcast(np.int64(2**31 - 1)) == 2**31 - 1
+
+
+@on_two
+def test_a_reduction_is_no_operator():
+    for op, call in zip(
+        (sum, jnp.sum, np.max), (mpijax.allreduce, mpijax.scan, mpijax.iallreduce), strict=True
+    ):
+        with pytest.raises(TypeError, match="op=(sum|max) reduces one array.*Pass the string"):
+            call(jnp.ones(2), op)
+
+
+@on_two
+def test_an_exclusive_scan_starts_from_a_given_identity():
+    for op in ("sum", "max", "mean"):
+        result = mpijax.scan(jnp.full(2, 3.0), op, exclusive=True, identity=np.array([5.0, 6.0]))
+        assert result.tolist() == own([5, 6], [3, 3])
+
+
+@on_ranks(shm(1))
+def test_a_message_to_oneself_is_freed_once_received():
+    def resident():
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * resource.getpagesize()
+
+    x = jnp.ones((2**12, 2**12), jnp.float32).block_until_ready()
+    mpijax.send(x, 0)
+    before = resident()
+    mpijax.recv(x, 0).delete()
+    assert resident() < before - x.nbytes / 2
+
+
+@on_ranks(shm(1))
+def test_a_request_without_memory_says_how_much_it_needs():
+    like = jax.ShapeDtypeStruct((2**20,), "uint8")
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    receive = jax.jit(lambda: mpijax.irecv([like] * 64, None, comm=comm))
+    with mpijax.world().split(0) as comm:
+        receive().wait()
+        with open("/proc/self/statm") as pages:
+            used = int(pages.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, limits[1]))
+        try:
+            with pytest.raises(RuntimeError, match=f"no memory for a buffer of {2**26} bytes"):
+                jax.block_until_ready(receive())
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
