@@ -23,8 +23,7 @@ def job(*options: str, ranks: int = 2, bind: str = "core") -> Any:
     command = [
         *launcher,
         sys.executable,
-        "-m",
-        "mpijax_run",
+        *([] if "--gloo" in options else ["-m", "mpijax_run"]),
         str(PROGRAMS),
         *options,
         *sys.argv[1:],

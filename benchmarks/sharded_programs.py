@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import peers
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from timing import Runner, compare
@@ -85,12 +86,12 @@ def netket(method: str) -> tuple[Runner, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gloo", action="store_true")
+    parser.add_argument("--gloo", action="store_true", help="for a start without mpijax-run")
     parser.add_argument("--only", nargs="+", default=["collectives", "fft", "SR", "minSR"])
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     if args.gloo:
-        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        peers.start_gloo()
 
     mesh, seconds, energies = Mesh(jax.devices(), "slabs"), {}, {}
 

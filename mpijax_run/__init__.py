@@ -17,21 +17,49 @@ from types import ModuleType
 from typing import Any
 
 
-class _MpijaxFirst(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _MpijaxFirst(importlib.machinery.SourceFileLoader):
     """Turns the program's first import of JAX into ``import mpijax``, which imports JAX too."""
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self)
-        for finder in others if name in ("jax", "jaxlib") and "mpijax" not in sys.modules else ():
-            if spec := finder.find_spec(name, None):
-                spec.loader = self
-                return spec
-        return None
 
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]  # Python then returns the one that takes its place
         importlib.import_module("mpijax")
         importlib.import_module(module.__name__)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name not in ("jax", "jaxlib") or "mpijax" in sys.modules:
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and (spec := finder.find_spec(name, None)):
+                spec.loader = _MpijaxFirst(name, spec.origin or "")
+                return spec
+        return None
+
+
+def _run_as_main(target: str, as_module: bool) -> None:
+    """runpy's public functions would take ``__main__`` away before the exit handlers run."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if as_module:
+        sys.path[0] = os.getcwd()
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    else:
+        main.__file__ = os.path.abspath(target)
+        sys.path[0] = os.path.dirname(os.path.realpath(target))
+        with open(target, "rb") as script:
+            code = compile(script.read(), main.__file__, "exec")
+        exec(code, vars(main))
+
+
+def _end_job(error: BaseException) -> None:
+    """A rank that fails before it imports JAX still joins the others, who would wait for ever."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    has_launcher = "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ
+    if code and has_launcher and "mpijax._native" not in sys.modules:
+        importlib.import_module("mpijax")
+    lifecycle = sys.modules.get("mpijax._runtime.lifecycle")
+    if lifecycle and isinstance(error, SystemExit):
+        lifecycle.exit_with(code)
 
 
 def main() -> None:
@@ -42,19 +70,14 @@ def main() -> None:
         return print(__doc__)
     if not arguments or arguments[0].startswith("-"):
         sys.exit(f"mpijax-run: name a script, or -m and a module.\n\n{__doc__}")
-    if not as_module and not os.path.exists(arguments[0]):
+    if not as_module and not os.path.isfile(arguments[0]):
         sys.exit(f"mpijax-run: there is no file {arguments[0]!r}")
 
     os.environ["MPIJAX_SHARDING"] = "1"
-    sys.meta_path.insert(0, _MpijaxFirst())
+    sys.meta_path.insert(0, _Finder())
     sys.argv[:] = arguments
-    sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(arguments[0]))
     try:
-        if as_module:
-            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(arguments[0], run_name="__main__")
-    except SystemExit as error:
-        if lifecycle := sys.modules.get("mpijax._runtime.lifecycle"):
-            lifecycle.exit_with(error.code)
+        _run_as_main(arguments[0], as_module)
+    except (Exception, SystemExit) as error:
+        _end_job(error)
         raise

@@ -29,16 +29,22 @@ def test_a_module_gets_its_arguments_sets_its_variables_and_initializes(tmp_path
         os.environ["JAX_ENABLE_X64"] = "1"
         import jax.numpy as jnp, jax, pytest
         from jax.experimental.multihost_utils import process_allgather
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
         jax.distributed.initialize()
         with pytest.raises(ValueError, match="num_processes=8, but the ranks are the processes"):
             jax.distributed.initialize("localhost:1234", 8)
         assert (__name__, sys.argv[1:], jnp.ones(1).dtype) == ("__main__", ["-m", "x"], "float64")
         assert process_allgather(jax.process_index()).tolist() == [0, 1]
         assert "MPITRAMPOLINE_LIB" not in os.environ
+
+        class Saved: ...
+        import atexit, pickle
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Saved()))) is Saved))
     """
     write_script(tmp_path, source, "")
     outcome = run(2, [*RUN, "-m", "job", "-m", "x"], cwd=tmp_path, log=1).succeeded()
     assert re.search(r"all-gather\(.* at a sharded program: \d+ bytes, shm", outcome.stderr)
+    assert outcome.stdout.count("True") == 2
 
 
 @pytest.mark.parametrize(
@@ -54,13 +60,29 @@ def test_a_process_that_ends_early_ends_the_job(tmp_path, fault, others, status,
         process_allgather(rank)
         if rank == 1:
             print(time.time())
-            {fault}
+            try:
+                {fault}
+            finally:
+                jax.distributed.shutdown()
         else:
             {others}
     """
     outcome = run(2, [*RUN, write_script(tmp_path, source, PRELUDE)], limit=40)
     assert (outcome.status, message in outcome.stderr) == (status, True), outcome.output
     assert outcome.ended - float(outcome.stdout.split()[0]) < 7
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("rank and 1 / 0; import jax; jax.devices()", "ZeroDivisionError"),
+        ("import jax; rank or jax.devices()", "in the start of JAX at job.py:3.* rank 1 exited"),
+    ],
+)
+def test_a_process_that_ends_before_jax_starts_ends_the_job(tmp_path, source, message):
+    prelude = "import os\nrank = int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK'])\n"
+    outcome = run(2, [*RUN, write_script(tmp_path, source, prelude)], limit=30)
+    assert outcome.status == 1 and re.search(message, outcome.stderr)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +129,7 @@ def test_nobody_else_loads_the_bridge(tmp_path):
 def test_netket_finds_the_energy_that_it_does_over_gloo():
     def energies(*options):
         program = [ROOT / "benchmarks/sharded_programs.py", "--only", "SR", "minSR", "--rounds", 1]
-        outcome = run(2, [*RUN, *program, *options], limit=600).succeeded()
+        outcome = run(2, [*([] if options else RUN), *program, *options], limit=600).succeeded()
         return json.loads(outcome.stdout.splitlines()[-1])["energies"]
 
     ours = energies()

@@ -9,12 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.backend import get_compile_options
+from jax.extend.backend import get_compile_options, register_backend_factory
 
 try:
     from jax._src import distributed
     from jax._src.interpreters import pxla
     from jax._src.lib import xla_client
+    from jax._src.xla_bridge import make_cpu_client
 
     _STATE, _DeviceList = distributed.global_state, xla_client.DeviceList
     _Unloaded = pxla.UnloadedMeshExecutable
@@ -41,6 +42,14 @@ def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]
     _Unloaded.load = load  # type: ignore[method-assign]
 
 
+def before_cpu_starts(prepare: Callable[[], None]) -> None:
+    def make_client() -> Any:
+        prepare()
+        return make_cpu_client()
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
 def compile_replicated(module: str, devices: Sequence[Any]) -> Callable[[], Any]:
     """For StableHLO without arguments. No mesh, trace or setting of the caller's affects it.
 
@@ -52,7 +61,10 @@ def compile_replicated(module: str, devices: Sequence[Any]) -> Callable[[], Any]
 
 
 def accept_initialize(check: Callable[[dict[str, Any]], None]) -> None:
-    """Turns the program's own ``jax.distributed.initialize`` into ``check(its arguments)``."""
+    """Turns the program's own ``jax.distributed.initialize`` into ``check(its arguments)``.
+
+    Its ``shutdown`` is put off until the exit.
+    """
     original = distributed.initialize
 
     @functools.wraps(original)
@@ -62,6 +74,8 @@ def accept_initialize(check: Callable[[dict[str, Any]], None]) -> None:
             _start_preemption()
 
     distributed.initialize = jax.distributed.initialize = initialize
+    # In a `finally`, the real one would hide a process's failure while it waits for the others.
+    jax.distributed.shutdown = functools.wraps(distributed.shutdown)(lambda: None)
 
 
 def take_connection() -> Callable[[], None]:

@@ -31,7 +31,8 @@ def _check_one_device(count: int) -> None:
         raise NotImplementedError(
             f"mpijax: a call cannot be part of a program on {count} devices (a sharded jit, "
             "shard_map or pmap). Start one rank for each device; or reduce with jax.lax.psum "
-            "there, put the result on one device with jax.device_put, and call outside."
+            "there, and call outside on x.addressable_data(0). If a mesh has been set, call "
+            "within `with jax.set_mesh(None):`."
         )
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from types import FrameType
 
-_LIBRARIES = {"mpijax", "jax", "contextlib", "importlib"}
+_LIBRARIES = {"mpijax", "mpijax_run", "jax", "contextlib", "importlib"}
 
 
 def caller() -> str:

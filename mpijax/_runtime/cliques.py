@@ -41,14 +41,6 @@ func.func @main() -> tensor<i1> {
 _one_at_a_time = threading.Lock()
 
 
-def check_one_device(count: int) -> None:
-    if count > 1:
-        raise RuntimeError(
-            f"mpijax: a sharded program needs one CPU device in each process, not {count}. Remove "
-            "jax_num_cpu_devices and --xla_force_host_platform_device_count, and start more ranks."
-        )
-
-
 def _check(collective: Collective) -> None:
     """XLA would cut a large count down to an int, and has no MPI type for half precision."""
     name, size = collective.name, len(collective.groups[0])
@@ -82,8 +74,7 @@ def _drill(devices: tuple[Any, ...]) -> None:
 def prepare(devices: Sequence[Any], hlo_text: Callable[[], str]) -> None:
     if not devices or devices[0].platform != "cpu" or not _native.xla_bridge_is_started():
         return
-    own, *more = devices[0].client.local_devices()
-    check_one_device(1 + len(more))
+    (own,) = devices[0].client.local_devices()
     with _one_at_a_time:
         for collective in collectives_in(hlo_text(), len(devices)) if own in devices else ():
             _check(collective)

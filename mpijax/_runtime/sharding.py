@@ -12,7 +12,7 @@ import numpy as np
 from .. import _native
 from .._jax import distributed
 from .._jax.private import backends_are_initialized
-from . import bridge_library, cliques, coordinator, cuda, queue
+from . import bridge_library, call_sites, cliques, coordinator, cuda, queue
 from .communicator import Comm, watched, world
 from .local_gpu import use_local_gpu
 from .mpi import MPI
@@ -23,9 +23,18 @@ def check() -> None:
         raise ImportError(f"mpijax: {bridge_library.fault}")
     if backends_are_initialized() or jax.distributed.is_initialized():
         raise RuntimeError("mpijax: with MPIJAX_SHARDING=1, call mpijax.init() before JAX starts")
+    _check_one_device()
+
+
+def _check_one_device() -> None:
     forced = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     given = jax.config.values["jax_num_cpu_devices"]
-    cliques.check_one_device(given if given > 0 else int(forced[-1] if forced else 1))
+    count = given if given > 0 else int(forced[-1] if forced else 1)
+    if count > 1:
+        raise RuntimeError(
+            f"mpijax: a sharded program needs one CPU device in each process, not {count}. Remove "
+            "jax_num_cpu_devices and --xla_force_host_platform_device_count, and start more ranks."
+        )
 
 
 def _check_initialize(arguments: dict[str, Any]) -> None:
@@ -46,14 +55,22 @@ class Sharding:
         self._comm = Comm(world())
         self._disconnect: Callable[[], None] | None = None
         bridge_library.connect(_native.open_xla_bridge(self._comm._id))
-        jax.config.update("jax_cpu_collectives_implementation", "mpi")
         if cuda.is_expected():
             use_local_gpu()
         self._exits = self._comm.mpi.Dup()
         watched("jax.distributed.initialize()", self._connect)
         distributed.accept_initialize(_check_initialize)
         distributed.observe_programs(cliques.prepare)
+        distributed.before_cpu_starts(self._prepare_cpu)
         queue.untracked = cliques.marker
+
+    def _prepare_cpu(self) -> None:
+        """The program may have chosen Gloo or more devices since the import."""
+        _check_one_device()
+        jax.config.update("jax_cpu_collectives_implementation", "mpi")
+        if not _native.xla_bridge_is_started() and not self._disconnect:
+            # JAX is about to wait for all processes, where the watchdog would not see it.
+            _native.meet(self._comm._id, "the start of JAX", call_sites.caller())
 
     def _connect(self) -> None:
         address, bound = coordinator.choose(self._comm)
