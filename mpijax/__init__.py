@@ -7,7 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._runtime.settings import config as _config
 
-if _config.sharding:  # which has to come before anything imports JAX
+if _config.sharding:  # This has to come before anything imports JAX.
     from ._runtime import bridge_library as _bridge_library
 
     _bridge_library.import_jaxlib()

@@ -103,6 +103,11 @@ def test_the_five_collectives(length):
     check_all_five(mesh_of(), "i", length=length)
 
 
+@on_ranks(TWO)
+def test_blocks_so_large_that_mpi_moves_them():
+    check_all_five(mesh_of(), "i", length=2**20 + 1)
+
+
 @on_ranks(TWO, x64=True)
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int64", "bfloat16", "float64", "complex64", "complex128"]

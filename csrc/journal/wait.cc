@@ -20,6 +20,9 @@ void Wait::rest() {
 
   // A peer may be held up by a message from this rank.
   if (reason_ == kForMemory && waited > 20us && keep_moving) keep_moving();
+  // A yield gives the rank's own Python thread a whole time slice. In a call of many steps, the
+  // ranks would wait for each other's slices at each of them.
+  if (!settings.crowded && journal::state.bytes > 256 << 10 && waited < 4ms) return;
   // A virtual core may take milliseconds to wake, and the peer would then fall asleep in turn.
   const auto awake = reason_ == kForMessage ? 1000ms : settings.crowded ? 2ms : 100ms;
   if (waited < awake || InFlight::total_bytes() != 0) return std::this_thread::yield();

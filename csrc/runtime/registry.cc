@@ -23,7 +23,8 @@ std::int64_t add(mpi::Handle comm, Membership membership) {
 }
 
 void remove(std::int64_t id) {
-  find(id)->forget_route();  // which calls MPI, so not under the lock or on the watchdog's thread
+  // Freeing a route calls MPI, which must not happen under the lock or on the watchdog's thread.
+  find(id)->forget_route();
   const std::lock_guard lock(mutex);
   communicators.erase(id);
 }

@@ -79,7 +79,7 @@ class Reducing : public Request {
 // Never destroyed: MPI may use a request's memory until it shuts down.
 auto& table = *new std::map<std::int64_t, std::unique_ptr<Request>>;
 auto& detached = *new std::vector<std::unique_ptr<Request>>;
-std::int64_t next_id = 1;  // so that zeros are no request
+std::int64_t next_id = 1;  // a handle of zeros must name no request
 
 std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
 

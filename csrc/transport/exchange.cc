@@ -29,7 +29,8 @@ Exchange::Exchange(Group group, const std::vector<int>& nodes) : group_(group) {
 
 const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
   const auto is_near = [&](const Parcel& parcel) {
-    return settings.shm && mailboxes_ && local_ranks_[parcel.peer] != kNobody;
+    return settings.shm && mailboxes_ && local_ranks_[parcel.peer] != kNobody &&
+           parcel.span.bytes < kSingleCopyBytes;
   };
   std::list<Transfer> incoming, outgoing;
   for (Parcel& p : receives) {

@@ -11,6 +11,9 @@
 
 namespace mpijax {
 
+// From this size on, MPI moves a block within a node faster: it copies once, through the kernel.
+inline constexpr std::size_t kSingleCopyBytes = 4 << 20;
+
 // Sends and receives that only their two ends take part in: through shared memory within a node,
 // and as MPI messages otherwise. Both ends must make them in the same order.
 class Exchange {

@@ -17,7 +17,7 @@ def _cores(folder: Path) -> float | None:
         else:  # version 1
             quota, period = ((folder / f"cpu.cfs_{n}_us").read_text() for n in ("quota", "period"))
         return int(quota) / int(period) if int(quota) > 0 else None
-    except (OSError, ValueError):  # which "max", for no limit, gives too
+    except (OSError, ValueError):  # A quota of "max" is no number, and means no limit.
         return None
 
 

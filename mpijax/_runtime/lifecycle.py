@@ -39,7 +39,8 @@ _has_company = False  # whether the job has other processes
 
 def on_import() -> None:
     if _is_worker_of_a_rank():
-        if mpi.has_launcher():  # MPI_Init would wait for ever, should the program import mpi4py
+        if mpi.has_launcher() and _RANK_PID in os.environ:
+            # MPI_Init would wait for ever here, should the program go on to import mpi4py.
             mpi4py.rc.initialize = False
             queue.close("this process is a rank's worker, and cannot init() or communicate")
     elif config.auto_init and (mpi.option("initialize") is not False or mpi.is_running()):
@@ -51,7 +52,7 @@ def _is_worker_of_a_rank() -> bool:
     command = " ".join(sys.orig_argv[1:])
     is_starting = re.search(r"-c from multiprocessing\.(spawn|forkserver) import", command)
     is_worker = bool(is_starting or multiprocessing.parent_process())
-    if mpi.has_launcher():  # whose place in the job any child of a rank would try to take
+    if mpi.has_launcher():  # Any child of a rank would then try to take that rank's place.
         return is_worker or os.environ.get(_RANK_PID) == str(os.getppid())
     return is_worker and _RANK_PID in os.environ
 

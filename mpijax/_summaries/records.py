@@ -173,7 +173,7 @@ class LogSum(Summary):
         a = self.a if self.b is None else jnp.where(self.b != 0, self.a, -jnp.inf)
         shift = jnp.max(a.real, self.axes, keepdims=True, initial=-jnp.inf)
         at_top = a.real == shift
-        gaps = jnp.where(at_top, 0, a.real - shift)  # which is right for an infinite shift too
+        gaps = jnp.where(at_top, 0, a.real - shift)  # inf - inf would be NaN
         terms = jnp.exp(jax.lax.complex(gaps, a.imag) if jnp.iscomplexobj(a) else gaps)
         terms = jnp.where(a.real == -jnp.inf, 0, terms if self.b is None else self.b * terms)
         sides = np.array([True, False]).reshape(2, *[1] * a.ndim)  # one kernel for both sums
