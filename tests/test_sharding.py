@@ -3,6 +3,7 @@
 import itertools
 import math
 import resource
+import time
 
 import jax
 import jax.numpy as jnp
@@ -232,6 +233,19 @@ def test_what_xla_cannot_send_is_refused_when_it_is_compiled():
     compile_for(lambda x: lax.all_gather(x, "i"), 2**31 - 1, "int8")
     with pytest.raises(TypeError, match="Convert the array to float32 or bfloat16"):
         compile_for(lambda x: lax.psum(x, "i"), 1, "float16")
+
+
+@on_ranks(sharded(3))
+def test_a_slow_reader_of_one_permutation_is_no_deadlock_in_the_next():
+    """Rank 0's mailbox is full of what rank 2 has not read, and rank 1 waits for rank 0."""
+    to_last, to_next = (
+        mapped(lambda x, dest=dest: lax.ppermute(x, "i", [(0, dest)]), mesh_of()) for dest in (2, 1)
+    )
+    xs = random((3, 2**16))
+    for delay in (0, 3.5):
+        time.sleep(delay * (mpijax.rank() == 2))
+        first, second = to_last(xs), to_next(xs)
+        assert_shard_is(first + second, [0 * xs[0], xs[0], xs[0]])
 
 
 @on_ranks(sharded(3))

@@ -43,6 +43,8 @@ class Mailboxes {
   bool send(int reader, Parcel& parcel);
   // Throws if the sender's label or size is not the parcel's.
   bool receive(int writer, Parcel& parcel);
+  // The rank that has yet to read this rank's next slot, or -1. It may be an earlier parcel's.
+  int holder() const { return static_cast<int>(slot(rank_, next_slot_).address & 0xffff) - 1; }
 
  private:
   Slot& slot(int rank, std::size_t i) const {

@@ -16,11 +16,13 @@ using mpi::Transfer;
 using shm::Parcel;
 
 Exchange::Exchange(Group group, const std::vector<int>& nodes) : group_(group) {
-  int local_size = 0;
-  for (const int node : nodes)
-    local_ranks_.push_back(node == nodes[group.rank] ? local_size++ : kNobody);
+  for (int rank = 0; rank < group.size; ++rank) {
+    const bool is_here = nodes[rank] == nodes[group.rank];
+    local_ranks_.push_back(is_here ? static_cast<int>(neighbours_.size()) : kNobody);
+    if (is_here) neighbours_.push_back(rank);
+  }
   const mpi::OwnedComm comm(group.comm, nodes[group.rank], group.rank);
-  const Group node{comm.get(), local_ranks_[group.rank], local_size};
+  const Group node{comm.get(), local_ranks_[group.rank], static_cast<int>(neighbours_.size())};
   if (node.size > 1) segment_ = shm::Segment::share(node, shm::Mailboxes::kBytesPerRank);
   if (!segment_) return;
   segment_->close_file();
@@ -31,6 +33,10 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
   const auto is_near = [&](const Parcel& parcel) {
     return settings.shm && mailboxes_ && local_ranks_[parcel.peer] != kNobody &&
            parcel.span.bytes < kSingleCopyBytes;
+  };
+  const auto holder = [&](const Parcel& parcel) {
+    const int local_rank = mailboxes_->holder();
+    return local_rank < 0 ? parcel.peer : neighbours_[local_rank];
   };
   std::list<Transfer> incoming, outgoing;
   for (Parcel& p : receives) {
@@ -54,7 +60,8 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
         if (parcel.finished || !is_near(parcel)) continue;
         moved |= std::invoke(move, *mailboxes_, local_ranks_[parcel.peer], parcel);
         finished &= parcel.finished;
-        if (!parcel.finished) journal::await(parcel.peer);
+        if (!parcel.finished)
+          journal::await(&transfers == &outgoing ? holder(parcel) : parcel.peer);
       }
       for (Transfer& transfer : transfers) {
         finished &= transfer.test();

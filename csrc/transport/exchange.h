@@ -28,6 +28,7 @@ class Exchange {
  private:
   Group group_;
   std::vector<int> local_ranks_;  // by rank; kNobody on other nodes
+  std::vector<int> neighbours_;   // by local rank
   std::unique_ptr<shm::Segment> segment_;
   std::optional<shm::Mailboxes> mailboxes_;
 };
