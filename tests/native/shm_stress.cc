@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "journal/wait.h"
+#include "reduce/kernel.h"
 #include "shm/collectives.h"
 #include "shm/mailboxes.h"
 
