@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from harness.faults import fails, seconds_until_ended, started
+from harness.faults import WARM, fails, seconds_until_ended, started
 from harness.launch import PRELUDE, finish, run, write_script
 
 MPI4PY_FIRST = "from mpi4py import MPI\n"  # which then finalizes MPI itself
@@ -136,7 +136,9 @@ def test_ctrl_c_ends_a_blocked_job(tmp_path, shm, call):
 def test_a_checkpoint_after_ctrl_c_takes_its_time_and_a_second_one_stops_it(tmp_path):
     source = """
         try:
-            time.sleep(60)
+            say_ready()
+            for _ in range(6000):  # a signal just before one long sleep would not end it
+                time.sleep(0.01)
         except KeyboardInterrupt:
             time.sleep(0.8 * rank)
             saved = mpijax.gather(rank + 5)
@@ -144,7 +146,7 @@ def test_a_checkpoint_after_ctrl_c_takes_its_time_and_a_second_one_stops_it(tmp_
             time.sleep(60 * rank)
             mpijax.gather(rank)
     """
-    job, pids = started(tmp_path, source)
+    job, pids = started(tmp_path, source, prelude=WARM)
     for pid in pids:
         os.kill(pid, signal.SIGINT)
     assert job.stdout.readline() == "[5 6]\n"

@@ -9,14 +9,14 @@ from .launch import PRELUDE, run, start, write_script
 
 both_transports = pytest.mark.parametrize("shm", [1, 0])
 
-# All ranks are warm, and then say when the fault begins.
-READY = (
+WARM = (
     PRELUDE
     + """
 mpijax.barrier()
-os.write(1, f"ready {rank} {os.getpid()} {time.time()}\\n".encode())
+say_ready = lambda: os.write(1, f"ready {rank} {os.getpid()} {time.time()}\\n".encode())
 """
 )
+READY = WARM + "say_ready()\n"  # which tells when the fault begins
 
 
 def fails(tmp_path, source, *, within, ranks=2, before="", **settings):
@@ -27,9 +27,9 @@ def fails(tmp_path, source, *, within, ranks=2, before="", **settings):
     return outcome
 
 
-def started(tmp_path, source, **settings):
+def started(tmp_path, source, prelude=READY, **settings):
     """A running job on two ranks, and their process ids."""
-    job = start(2, [write_script(tmp_path, source, READY)], limit=40, **settings)
+    job = start(2, [write_script(tmp_path, source, prelude)], limit=40, **settings)
     pids = dict(job.stdout.readline().split()[1:3] for _ in range(2))
     return job, [int(pids[rank]) for rank in "01"]
 
