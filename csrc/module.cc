@@ -8,6 +8,7 @@
 #include "base/settings.h"
 #include "handlers/targets.h"
 #include "runtime/ending.h"
+#include "runtime/inquiry.h"
 #include "runtime/registry.h"
 #include "runtime/requests.h"
 #include "runtime/watchdog.h"
@@ -25,6 +26,7 @@ NB_MODULE(_native, m) {
       .def_rw("shm_dir", &Settings::shm_dir)
       .def_rw("two_level", &Settings::two_level)
       .def_rw("check", &Settings::check)
+      .def_rw("strict", &Settings::strict)
       .def_rw("timeout", &Settings::timeout)
       .def_rw("warn_after", &Settings::warn_after)
       .def_rw("exit_grace", &Settings::exit_grace)
@@ -59,15 +61,16 @@ NB_MODULE(_native, m) {
   m.def(
       "add_communicator",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks, std::vector<int> nodes,
-         std::int64_t layout) {
+         std::int64_t layout, std::int64_t identity) {
         return registry::add(mpi::handle(handle),
-                             {rank, std::move(world_ranks), std::move(nodes), layout});
+                             {rank, std::move(world_ranks), std::move(nodes), layout, identity});
       },
-      "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a);
+      "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a, "identity"_a);
+  m.def("name_communicator", &set_communicator_name, "id"_a, "name"_a);
   m.def(
       "meet",
       [](std::int64_t id, std::string_view what, std::string_view site) {
-        registry::find(id)->meet({what, site, std::hash<std::string_view>{}(what)});
+        registry::find(id)->meet(Call{what, site, std::hash<std::string_view>{}(what)}.compared());
       },
       "id"_a, "what"_a, "site"_a, without_gil);
   m.def(
@@ -77,6 +80,38 @@ NB_MODULE(_native, m) {
       },
       without_gil);
 
+  m.def(
+      "lapse",
+      [](std::int64_t id) {
+        if (const auto comm = registry::try_find(id)) comm->lockstep.lapse();
+      },
+      "id"_a);
+  m.def(
+      "is_troubled", [](std::int64_t id) { return registry::find(id)->lockstep.is_troubled(); },
+      "id"_a);
+  m.def(
+      "set_recovering",
+      [](std::int64_t id, bool is_recovering) {
+        registry::find(id)->lockstep.set_recovering(is_recovering);
+      },
+      "id"_a, "is_recovering"_a);
+  m.def(
+      "wait_until_all_recover",
+      [](std::int64_t id, std::string_view site) {
+        const journal::Activity activity(id, {"recover()", site, 0});
+        registry::find(id)->lockstep.wait_until_all_recover();
+      },
+      "id"_a, "site"_a, without_gil);
+  m.def("drop_requests", [](std::int64_t id) { requests::drop(*registry::find(id)); }, "id"_a);
+  m.def(
+      "restart",
+      [](std::int64_t id, std::int64_t fresh) { registry::find(id)->restart(mpi::handle(fresh)); },
+      "id"_a, "fresh"_a, without_gil);
+  m.def("calm_down", &presence::calm_down);
+
+  m.def(
+      "open_inquiries", [](std::int64_t handle) { inquiry::open(mpi::handle(handle)); },
+      "handle"_a);
   m.def(
       "open_presence",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks) {

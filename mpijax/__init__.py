@@ -17,6 +17,7 @@ from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.sealing import jit
 from ._runtime import lifecycle as _lifecycle
 from ._runtime.lifecycle import init, is_initialized
+from ._runtime.recovery import recover
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (
     allgather,
@@ -38,6 +39,7 @@ from .logspace import log_softmax, logmeanexp, logsumexp, softmax
 from .p2p import recv, send, sendrecv, shift
 from .ragged import allgatherv, alltoallv, gatherv, scatterv
 from .reductions import all, any, average, cov, mean, prod, std, sum, var
+from .replicas import assert_replicated
 from .requests import Request, iallreduce, irecv, isend, wait_all
 
 _lifecycle.on_import()
@@ -59,6 +61,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "assert_replicated",
     "average",
     "barrier",
     "bcast",
@@ -84,6 +87,7 @@ __all__ = [
     "prod",
     "random",
     "rank",
+    "recover",
     "recv",
     "reduce",
     "reduce_scatter",

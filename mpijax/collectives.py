@@ -14,7 +14,7 @@ from ._ops import reduce as reducing
 from ._ops.operators import fold, is_function
 from ._ops.reduce import Reduction, reduce_with
 from ._primitive import lazy_zeros
-from ._primitive.eager import public
+from ._primitive.eager import collective, public
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Plan
 from ._runtime import checks
@@ -67,7 +67,8 @@ def _remark(x: PyTree, tiled: bool, stacks: bool = False, **axes: int) -> str:
 
 def _move_for(op: Any, operation: Operation, plan: Plan, rows: PyTree) -> PyTree:
     """Brings together the rows that a function is to fold."""
-    words = [*plan.but(root=None).shared(), f"op={getattr(op, '__name__', 'a function')}"]
+    row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
+    words = [*plan.but(root=None).shared(), operators.describe(op, row)]
     moving = plan.using(move.Blocks(plan.options.root))
     return operation(moving.replace(remark=", ".join(words)), rows)
 
@@ -166,6 +167,7 @@ def root_operand(x: PyTree, root: int, comm: CommLike) -> PyTree:
     return x
 
 
+@collective
 def scatter(
     x: PyTree, root: int = 0, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
 ) -> PyTree:

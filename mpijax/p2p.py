@@ -12,7 +12,7 @@ from ._runtime import checks
 from .comm import CommLike, resolve
 
 
-@public("name", "any_source", "any_tag", "return_status")
+@public("name", "any_source", "any_tag", "return_status", is_collective=False)
 def _exchange(
     name: str,
     x: PyTree,

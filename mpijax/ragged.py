@@ -12,7 +12,7 @@ from ._arrays import placeholders
 from ._arrays.leaves import Leaves, PyTree, as_arrays, as_control
 from ._ops import move
 from ._primitive import lazy_zeros
-from ._primitive.eager import public
+from ._primitive.eager import collective, public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
 from ._runtime import checks
@@ -51,6 +51,7 @@ def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree
     return move.allgather(plan, _own_rows(x, plan))
 
 
+@collective
 def allgatherv(x: PyTree, counts: Sequence[int], *, comm: CommLike = None) -> PyTree:
     """Concatenates the ranks' rows, of which rank i has ``counts[i]``.
 
@@ -71,6 +72,7 @@ def _gatherv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -
     )
 
 
+@collective
 def gatherv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Like ``allgatherv``, for the root alone. The others get zeros."""
     return _gatherv(x, _static_counts(counts, comm), root, comm=comm)
@@ -82,6 +84,7 @@ def _scatterv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) 
     return scatter_rows(plan_for("scatterv", comm, move.Blocks(root_in(comm, root), counts)), x)
 
 
+@collective
 def scatterv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Gives rank i the next ``counts[i]`` rows of the root's ``x``.
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._arrays import placeholders
+from ._arrays import float0, placeholders
 from ._arrays.leaves import Form, Leaves, PyTree, as_arrays
 from ._ops import envelopes, messages, operators
 from ._ops import reduce as reducing
@@ -40,7 +40,7 @@ class Request:
 
     def wait(self, *, return_status: bool = False) -> Any:
         """Waits, and gives what ``recv`` or ``allreduce`` would have, or None for ``isend``."""
-        return _finish(self, return_status, comm=self._comm)
+        return float0.restore(_finish(self, return_status, comm=self._comm))
 
     def test(self) -> Array:
         """Whether ``wait`` would return at once. It must still be called."""
@@ -52,7 +52,7 @@ class Request:
         return operation.bind(plan, [self._handle, *stand_ins])
 
 
-@public("return_status")
+@public("return_status", is_collective=False)
 def _finish(request: Request, return_status: bool, *, comm: Comm) -> Any:
     integer = jax.lax.slice_in_dim(request._handle, 0, 0, axis=-1)
     *arrays, source, tag = request._bind(messages.wait, [*request._stand_ins, integer, integer])
@@ -63,7 +63,7 @@ def _finish(request: Request, return_status: bool, *, comm: Comm) -> Any:
     return (result, Status(source, tag)) if return_status else result
 
 
-@public()
+@public(is_collective=False)
 def _poll(request: Request, *, comm: Comm) -> Array:
     return request._bind(messages.test, [jnp.zeros((*request._handle.shape[:-1], 0), bool)])[0]
 
@@ -77,7 +77,7 @@ def _start(
     )
 
 
-@public()
+@public(is_collective=False)
 def _start_send(x: PyTree, controls: Arrays, *, comm: Comm) -> Request:
     sent = Leaves(as_arrays(x))
     return _start(
@@ -95,7 +95,7 @@ def isend(x: PyTree, dest: Any, *, tag: Any = 0, comm: CommLike = None) -> Reque
     return _start_send(x, envelopes.outgoing(dest, tag, comm), comm=comm)
 
 
-@public("any_source", "any_tag")
+@public("any_source", "any_tag", is_collective=False)
 def _start_recv(
     like: PyTree, controls: Arrays, any_source: bool, any_tag: bool, *, comm: Comm
 ) -> Request:
@@ -135,7 +135,9 @@ def iallreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> Request:
     rows = Leaves(jax.tree.map(own_row, x))
     request = _start(
         messages.iallreduce,
-        plan.replace(labels=rows.labels).but(ops=("bor",) * len(rows.arrays)),
+        plan.replace(labels=rows.labels, remark=operators.describe(op, x)).but(
+            ops=("bor",) * len(rows.arrays)
+        ),
         rows.arrays,
         [],
         rows,

@@ -104,16 +104,40 @@ def test_a_message_to_oneself_is_freed_once_received():
 
 @on_ranks(shm(1))
 def test_a_request_without_memory_says_how_much_it_needs():
-    like = jax.ShapeDtypeStruct((2**20,), "uint8")
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    receive = jax.jit(lambda: mpijax.irecv([like] * 64, None, comm=comm))
-    with mpijax.world().split(0) as comm:
-        receive().wait()
-        with open("/proc/self/statm") as pages:
-            used = int(pages.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, limits[1]))
-        try:
-            with pytest.raises(RuntimeError, match=f"no memory for a buffer of {2**26} bytes"):
-                jax.block_until_ready(receive())
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, limits)
+    like = jax.ShapeDtypeStruct((2**25, 2**25), "uint8")  # more than any address space
+    with (
+        mpijax.world().dup() as comm,
+        pytest.raises(RuntimeError, match=f"no memory for a buffer of {2**50} bytes"),
+    ):
+        mpijax.irecv(like, None, comm=comm)
+
+
+@on_two
+def test_float0_leaves_pass_through():
+    def gradient():
+        return jax.grad(lambda p: p["w"] * p["n"].sum(), allow_int=True)(
+            {"w": 1.0, "n": jnp.arange(3)}
+        )
+
+    for call in (mpijax.allreduce, mpijax.sum, lambda x: mpijax.iallreduce(x).wait()):
+        for result in (call(gradient()), jax.jit(call)(gradient())):
+            assert (result["w"], result["n"].shape, result["n"].dtype) == (
+                6,
+                (3,),
+                jax.dtypes.float0,
+            )
+    for call in (
+        mpijax.bcast,
+        mpijax.shift,
+        lambda x: mpijax.sendrecv(x, dest=own(1, 0), source=own(1, 0)),
+    ):
+        result = call(gradient())
+        assert (result["w"], result["n"].dtype) == (3, jax.dtypes.float0)
+    assert mpijax.allgather(gradient())["w"].tolist() == [3, 3]
+
+
+@on_two
+def test_an_unknown_argument_is_named():
+    for call in (mpijax.allreduce, mpijax.mean, mpijax.allgather):
+        with pytest.raises(TypeError, match="axis_name"):
+            call(jnp.ones(2), axis_name="i")

@@ -51,9 +51,8 @@ def test_functions_that_gained_a_keyword_go_on_working(tmp_path):
             return lambda *args, **kwargs: f(*args, novel=1, **kwargs)
 
         def change(how):
-            tokens, rules = dispatch.RuntimeTokenSet, batching.fancy_primitive_batchers
-            tokens.get_token_input = how(tokens.get_token_input)
-            tokens.set_token_result = how(tokens.set_token_result)
+            programs, rules = pxla.ExecuteReplicated, batching.fancy_primitive_batchers
+            programs.__call__ = how(programs.__call__)
             rules[lax.cond_p] = how(rules[lax.cond_p])
             lax.while_p.abstract_eval = how(lax.while_p.abstract_eval)
 
@@ -86,8 +85,9 @@ def test_a_renamed_function_costs_only_its_own_feature(tmp_path):
                 table[lax.scan_p] = getattr(loops, name)
 
         def rename_tokens():
-            edit(dispatch.RuntimeTokenSet, "get_token_input", "get_token_input", "take")
-            edit(pxla.ExecuteReplicated, "_add_tokens_to_inputs", "get_token_input", "take")
+            for name in ("clear", "get_token_input", "set_token_result", "block_until_ready"):
+                edit(dispatch.RuntimeTokenSet, name, "current_tokens", "latest")
+            dispatch.runtime_tokens.latest = vars(dispatch.runtime_tokens).pop("current_tokens")
 
         def reorder_cond():
             rule = batching.fancy_primitive_batchers[lax.cond_p]

@@ -39,6 +39,12 @@ CASES = {
     "shape": (allreduce(floats(2, 3)), allreduce(floats(3, 2)), r"\[2, 3\]", r"\[3, 2\]"),
     "dtype": (allreduce(floats()), allreduce(X((), "int32")), "float32", "int32"),
     "operator": (allreduce(floats()), allreduce(floats(), "max"), "op=sum", "op=max"),
+    "function": (
+        allreduce(floats(), lambda a, b: a + b),
+        allreduce(floats(), lambda a, b: a * b),
+        "op=<lambda> #",
+        "op=<lambda> #",
+    ),
     "tree": (allreduce({"a": floats()}), allreduce({"b": floats()}), "'a'", "'b'"),
     "one of many leaves": (many(None), many(200), r"\[200\] float32\[1\]", r"\[200\] float32\[7\]"),
     "root": (

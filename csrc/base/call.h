@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
+
+#include "base/settings.h"
 
 namespace mpijax {
 
@@ -10,6 +13,11 @@ struct Call {
   std::string_view what;    // "allreduce(float32[3], op=sum)"
   std::string_view site;    // "train.py:12"
   std::uint64_t signature;  // a hash of `what`, which must be the same on all ranks
+
+  // As the ranks compare it, which in strict mode includes the source line.
+  Call compared() const {
+    return {what, site, signature ^ (settings.strict ? std::hash<std::string_view>{}(site) : 0)};
+  }
 };
 
 }  // namespace mpijax

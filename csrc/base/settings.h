@@ -12,6 +12,7 @@ struct Settings {
   std::string shm_dir = "/dev/shm";
   bool two_level = true;
   bool check = false;
+  bool strict = false;
   double timeout = 0;
   double warn_after = 300;
   double exit_grace = 30;

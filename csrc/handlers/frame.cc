@@ -54,10 +54,11 @@ std::size_t Array::row_bytes() const {
   return size;
 }
 
-std::size_t Array::bytes_without_last_axis() const {
-  const auto dimensions = buffer.dimensions();
-  std::size_t size = ffi::ByteWidth(buffer.element_type());
-  for (std::size_t i = 0; i + 1 < dimensions.size(); ++i) size *= dimensions[i];
+std::size_t Array::bytes_without_empty_axis() const {
+  std::size_t size = ffi::ByteWidth(buffer.element_type()), empty_axes = 0;
+  for (const std::int64_t length : buffer.dimensions()) {
+    if (length != 0 || empty_axes++ != 0) size *= length;
+  }
   return size;
 }
 

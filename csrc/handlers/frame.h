@@ -23,7 +23,7 @@ struct Array {
 
   std::size_t rows() const;
   std::size_t row_bytes() const;
-  std::size_t bytes_without_last_axis() const;
+  std::size_t bytes_without_empty_axis() const;  // the first one, if it has several
   Span span() const { return {data, bytes}; }
 
   std::byte* data;

@@ -27,6 +27,8 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
   if (tag < 0 || tag >= mpi::user_tags()) {
     throw Refusal("tag=", tag, " is out of range; pass a number from 0 to ", mpi::user_tags() - 1);
   }
+  if (!receives && peer != constants.proc_null)
+    frame.comm.lockstep.before_sending_to(static_cast<int>(peer));
   return {receives && frame.option("any_source") ? constants.any_source : static_cast<int>(peer),
           receives && frame.option("any_tag") ? constants.any_tag : static_cast<int>(tag),
           static_cast<int>(frame.option("phase"))};
@@ -78,9 +80,9 @@ void complete(Pending& pending) {
 Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
                   std::span<const Span> received, Envelope from) {
   frame.device.wait();
-  Transfer incoming(Transfer::kPolledReceive, frame.comm.group.comm, received, from,
+  Transfer incoming(Transfer::kPolledReceive, frame.comm.message_comm, received, from,
                     frame.device.memory);
-  Transfer outgoing(Transfer::kSend, frame.comm.group.comm, sent, to);
+  Transfer outgoing(Transfer::kSend, frame.comm.message_comm, sent, to);
   complete(incoming);
   complete(outgoing);
   const Envelope status = incoming.checked();
@@ -153,13 +155,13 @@ void isend(const Frame& frame) {
                                     fetching(frame)));
 }
 
-// Operands: stand-ins for the leaves, with a last axis of length zero, source, tag.
+// Operands: stand-ins for the leaves, with one more axis, of length zero, source, tag.
 void irecv(const Frame& frame) {
   require(frame.num_args() >= 2, "a peer and a tag");
   std::vector<std::size_t> leaf_bytes(frame.num_args() - 2);
   const Envelope from = envelope_at(frame, leaf_bytes.size(), Transfer::kReceive);
   for (std::size_t i = 0; i < leaf_bytes.size(); ++i)
-    leaf_bytes[i] = frame.arg(i).bytes_without_last_axis();
+    leaf_bytes[i] = frame.arg(i).bytes_without_empty_axis();
   give_handle(frame, requests::receive(frame.comm, frame.call, std::move(leaf_bytes), from));
 }
 

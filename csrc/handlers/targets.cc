@@ -27,7 +27,7 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
       throw Refusal(
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
-    const Call call{what, site, static_cast<std::uint64_t>(header[kSignature])};
+    const Call call = Call{what, site, static_cast<std::uint64_t>(header[kSignature])}.compared();
     const Device host;
     std::optional<gpu::CudaDevice> gpu;
     if (stream) gpu.emplace(*stream);
@@ -41,8 +41,10 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
   } catch (const std::exception& error) {
     ++failed;
     const std::string_view name = what.substr(0, what.find('('));
+    const bool is_named = header.size() == kHeaderSize && has_name(header[kCommunicator]);
+    const std::string on = is_named ? " on " + name_communicator(header[kCommunicator]) : "";
     return {ffi::ErrorCode::kFailedPrecondition,
-            text("mpijax ", name, " at ", site, ": ", error.what())};
+            text("mpijax ", name, " at ", site, on, ": ", error.what())};
   }
 }
 

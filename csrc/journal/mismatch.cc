@@ -63,7 +63,8 @@ void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const 
   }
   throw Error(
       "mismatch: the ranks made different calls.", table.str(),
-      "\nAll ranks must make, and differentiate, the same collective calls in the same order.");
+      "\nAll ranks must make, and differentiate, the same collective calls in the same order",
+      settings.strict ? ", and with MPIJAX_STRICT=1 from the same lines." : ".");
 }
 
 }  // namespace mpijax

@@ -34,6 +34,11 @@ std::string name_communicator(std::int64_t id) {
   return id == 0 ? "the world communicator" : text("communicator ", id);
 }
 
+bool has_name(std::int64_t communicator_id) {
+  const std::lock_guard lock(mutex);
+  return names.contains(communicator_id);
+}
+
 void set_communicator_name(std::int64_t id, std::string name) {
   const std::lock_guard lock(mutex);
   names[id] = std::move(name);

@@ -14,6 +14,7 @@ std::string name_ranks(std::span<const int> ranks);
 std::string name_self();
 
 std::string name_communicator(std::int64_t id);
+bool has_name(std::int64_t communicator_id);
 void set_communicator_name(std::int64_t id, std::string name);
 
 }  // namespace mpijax

@@ -27,7 +27,7 @@ TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
   if (preferred == Route::kShm && (route = make_shm(group, group.ranks()))) return route;
   if (preferred == Route::kTwoLevel) route = make_two_level(group, nodes);
   route = accumulating(route ? std::move(route) : make_packed_mpi(group), group.size);
-  return settings.check ? checked(std::move(route), group) : std::move(route);
+  return settings.check || settings.strict ? checked(std::move(route), group) : std::move(route);
 }
 
 }  // namespace
@@ -35,8 +35,9 @@ TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
 Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership membership)
     : id(id),
       group{comm, membership.rank, static_cast<int>(membership.nodes.size())},
+      message_comm(comm),
       membership(std::move(membership)),
-      turns(this->membership.world_ranks) {}
+      lockstep(this->membership.identity, this->membership.world_ranks, group.rank) {}
 
 Transport& Communicator::route() {
   if (!route_) {
@@ -53,7 +54,7 @@ std::string Communicator::route_name() const {
 }
 
 Transport& Communicator::run(const Collective& c) {
-  journal::await(journal::kAllRanks, turns.enter());
+  journal::await(journal::kAllRanks, lockstep.enter_collective());
   journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
                              std::memory_order_relaxed);
   try {
@@ -66,7 +67,7 @@ Transport& Communicator::run(const Collective& c) {
     route().run(c);
     return *route_;
   } catch (...) {
-    turns.take_back();  // this rank's part is not done
+    lockstep.take_back();
     throw;
   }
 }
@@ -80,19 +81,20 @@ WorkPtr Communicator::start(const Collective& c) {
 }
 
 void Communicator::carve_from(const Communicator& parent) {
-  const std::uint64_t turn = turns.enter();
+  const std::uint64_t turn = lockstep.enter_collective();
   journal::await(journal::kAllRanks, turn);
   // Waiting here rather than inside MPI lets the watchdog stop the call.
   Wait wait(Wait::kForMemory);
-  for (const int member : membership.world_ranks) {
-    while (turns.is_behind(member, turn)) wait.pause();
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (!presence::local_rank_of(membership.world_ranks[rank])) continue;
+    while (lockstep.report_on(rank)->turn < turn) wait.pause();
   }
   const int tag = 1 + static_cast<int>(membership.layout % 32000);
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
 void Communicator::check_gpu_routes() {
-  if (gpu_routes_ && !has_failed())
+  if (gpu_routes_ && !lockstep.has_failed())
     guard({"synchronize()", "its caller", 0}, [&] { gpu_routes_->check(); });
 }
 
@@ -100,11 +102,21 @@ void Communicator::meet(const Call& call) {
   guard(call, [&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }
 
+void Communicator::restart(mpi::Handle fresh) {
+  forget_route();
+  request_route_.reset();
+  group.comm = fresh;
+  std::int64_t turn[] = {static_cast<std::int64_t>(lockstep.turns.add(0))};
+  mpi::maximise(fresh, turn);
+  lockstep.restart(turn[0]);
+}
+
 void Communicator::refuse() const {
   throw Refusal(name_communicator(id),
                 " cannot be used, since an earlier call on it failed and may "
-                "have left the ranks out of step. That failure was: ",
-                failure_);
+                "have left the ranks out of step. To go on, call mpijax.recover() on all ranks. "
+                "That failure was: ",
+                lockstep.failure());
 }
 
 }  // namespace mpijax

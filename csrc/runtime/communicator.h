@@ -10,7 +10,7 @@
 #include "gpu/routes.h"
 #include "journal/journal.h"
 #include "journal/names.h"
-#include "runtime/presence.h"
+#include "runtime/lockstep.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -21,6 +21,7 @@ struct Membership {
   std::vector<int> world_ranks;
   std::vector<int> nodes;  // by rank; -1 for a process outside this job's world
   std::int64_t layout;     // a hash of this rank and of the members, which programs carry too
+  std::int64_t identity;   // see Lockstep
 };
 
 class Communicator {
@@ -28,9 +29,10 @@ class Communicator {
   Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
 
   const std::int64_t id;
-  Group group;
+  Group group;                     // for collectives
+  const mpi::Handle message_comm;  // which mpi4py may share, so it outlasts a recovery
   const Membership membership;
-  presence::Turns turns;
+  Lockstep lockstep;
 
   // Storage for the lists of the call in progress.
   struct {
@@ -59,23 +61,25 @@ class Communicator {
   Transport& run(const Collective& collective);
   WorkPtr start(const Collective& collective);
 
-  // Does the work of one call. A failure other than a Refusal makes all later calls fail.
+  // Does the work of one call. A failure other than a Refusal makes later calls fail,
+  // until `restart`.
   template <class Work>
   void guard(const Call& call, Work work) {
-    if (has_failed()) refuse();
+    if (lockstep.has_failed()) refuse();
     const journal::Activity activity(id, call);
     try {
+      lockstep.before_call();
       work();
     } catch (const Refusal&) {
       throw;
     } catch (const std::exception& error) {
-      failure_ = error.what();
-      presence::advance(presence::Stage::kAlarmed);
+      lockstep.fail(error.what());
       throw;
     }
   }
 
-  bool has_failed() const { return !failure_.empty(); }
+  // Collective. Failed collectives may have left messages behind, so later ones use `fresh`.
+  void restart(mpi::Handle fresh);
 
   // A barrier from Python, which compares `call` like any other and chooses the route.
   void meet(const Call& call);
@@ -86,7 +90,6 @@ class Communicator {
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;
   bool lacks_memory_ = false;
-  std::string failure_;
 };
 
 }  // namespace mpijax

@@ -14,6 +14,7 @@
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "mpi/pending.h"
+#include "runtime/inquiry.h"
 #include "runtime/presence.h"
 
 namespace mpijax::ending {
@@ -57,6 +58,7 @@ class Farewell {
   bool test() {
     if (journal::state.busy) return false;  // another thread is inside MPI
     if (!started_) {
+      if (!inquiry::stop_asking()) return false;
       worst_ = state.status;
       pending_.allreduce(&worst_, 1, mpi::constants.int64, mpi::constants.max, *state.comm);
       started_ = true;
@@ -154,6 +156,7 @@ void say_farewell() {
     for (Farewell farewell; !farewell.test();) std::this_thread::sleep_for(200us);
   } catch (const Error&) {  // MPI_Finalize will say what is wrong
   }
+  inquiry::close();
   state.comm.reset();
 }
 

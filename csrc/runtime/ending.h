@@ -15,8 +15,8 @@ namespace mpijax::ending {
 // the C library tells us the exit status.
 void prepare(bool finalize, bool mpi4py_finalizes);
 
-// `comm` is a duplicate of the world for nothing but the ranks' farewell. `sees_everyone` says that
-// presence.h knows about all of them.
+// `comm` is a duplicate of the world on which the farewell is the only collective. `sees_everyone`
+// says that presence.h knows about all of them.
 void join(mpi::Handle comm, bool sees_everyone);
 
 // Python is shutting down. Without `may_abort`, no status ends the job.

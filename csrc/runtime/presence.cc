@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <bit>
 #include <string_view>
 
 #include "mpi/api.h"
@@ -13,20 +14,29 @@ namespace {
 
 struct Slot {
   std::atomic<std::uint64_t> key;  // 0 while unused
-  std::atomic<std::uint64_t> count;
+  std::atomic<std::uint64_t> value;
 };
+
+// The slot with this key, or else the first unused one, or else null.
+Slot* slot_for(std::span<Slot> slots, std::uint64_t key) {
+  const auto found =
+      std::ranges::find_if(slots, [&](const Slot& s) { return s.key == key || s.key == 0; });
+  return found == slots.end() ? nullptr : &*found;
+}
 
 struct alignas(4096) Page {
   std::atomic<Stage> stage;
   std::atomic<int> status;
-  Slot slots[255];
-  alignas(64) std::byte notes[kNoteBytes];
+  Slot turns[255], standings[128];
+  alignas(128) std::atomic<std::uint64_t> postings;  // used on the first page only
+  alignas(128) std::byte notes[kNoteBytes];
 
-  // The slot with this key, or else the first unused one, or else null.
-  Slot* slot_for(std::uint64_t key) {
-    Slot* const found =
-        std::ranges::find_if(slots, [&](const Slot& s) { return s.key == key || s.key == 0; });
-    return found == std::end(slots) ? nullptr : found;
+  Report report(Question question) {
+    const Slot *const turn = slot_for(turns, question.turns_key), *const standing = slot_for(
+                                                                      standings, question.identity);
+    const bool is_posted = standing && standing->key == question.identity;
+    return {stage, turn ? turn->value.load() : UINT64_MAX,
+            std::bit_cast<Standing>(is_posted ? standing->value.load() : 0)};
   }
 };
 
@@ -40,9 +50,10 @@ struct Board {
 
 Board* board = nullptr;  // never destroyed: the watchdog runs until the end
 
-std::atomic<Stage> stage_without_board{Stage::kRunning};
+Page page_without_board;
 
-std::atomic<Stage>& own() { return board ? board->page(board->rank).stage : stage_without_board; }
+Page& own_page() { return board ? board->page(board->rank) : page_without_board; }
+std::atomic<Stage>& own() { return own_page().stage; }
 
 // Each rank locks one byte of the file. The kernel drops the lock when the process dies.
 struct flock life_sign(int local_rank) {
@@ -69,6 +80,7 @@ bool open(Group node, std::vector<int> world_ranks) {
   struct flock lock = life_sign(node.rank);
   if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return false;
   board = new Board{std::move(segment), std::move(world_ranks), node.rank};
+  postings = &board->page(0).postings;
   return true;
 }
 
@@ -90,18 +102,17 @@ void advance(Stage stage) {
   }
 }
 
-Stage own_stage() { return own(); }
-
-Stage stage_of(int world_rank) {
-  const std::optional<int> local_rank = local_rank_of(world_rank);
-  return local_rank ? board->page(*local_rank).stage.load() : Stage::kRunning;
+void calm_down() {
+  Stage alarmed = Stage::kAlarmed;
+  own().compare_exchange_strong(alarmed, Stage::kRunning);
 }
+
+Stage own_stage() { return own(); }
 
 bool anyone_is_saving() {
   return board && std::ranges::any_of(board->world_ranks, [](int world_rank) {
-           const Stage stage = stage_of(world_rank);
-           return stage != Stage::kRunning && stage != Stage::kFinished &&
-                  is_alive(*local_rank_of(world_rank));
+           const Stage stage = board->page(*local_rank_of(world_rank)).stage;
+           return stage != Stage::kRunning && stage != Stage::kFinished && !has_died(world_rank);
          });
 }
 
@@ -120,23 +131,33 @@ Turns::Turns(std::span<const int> world_ranks) {
   const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
                                world_ranks.size_bytes());
   key_ = std::hash<std::string_view>{}(bytes) | 1;
-  if (Slot* const slot = board ? board->page(board->rank).slot_for(key_) : nullptr) {
+  if (Slot* const slot = slot_for(own_page().turns, key_)) {
     slot->key = key_;
-    count_ = &slot->count;
+    count_ = &slot->value;
   }
 }
 
-bool Turns::is_behind(int world_rank, std::uint64_t turn) const {
-  const std::optional<int> local_rank = local_rank_of(world_rank);
-  const Slot* const slot = local_rank ? board->page(*local_rank).slot_for(key_) : nullptr;
-  return slot && slot->count < turn;
+void post(std::uint64_t identity, Standing standing) {
+  static std::size_t evicted = 0;
+  const std::span<Slot> slots = own_page().standings;
+  Slot* slot = slot_for(slots, identity);
+  if (!slot) (slot = &slots[evicted++ % slots.size()])->key = 2;  // no identity, which is odd
+  slot->value = std::bit_cast<std::uint64_t>(standing);
+  slot->key = identity;
+  ++*postings;
 }
 
-Fate fate_of(int world_rank) {
+Report own_report(Question question) { return own_page().report(question); }
+
+std::optional<Report> report_on(int world_rank, Question question) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
-  if (!local_rank || *local_rank == board->rank) return Fate::kPresent;
-  if (board->page(*local_rank).stage >= Stage::kLeft) return Fate::kLeft;
-  return is_alive(*local_rank) ? Fate::kPresent : Fate::kDied;
+  if (!local_rank) return {};
+  return board->page(*local_rank).report(question);
+}
+
+bool has_died(int world_rank) {
+  const std::optional<int> local_rank = local_rank_of(world_rank);
+  return local_rank && board->page(*local_rank).stage < Stage::kLeft && !is_alive(*local_rank);
 }
 
 }  // namespace mpijax::presence

@@ -1,5 +1,5 @@
 // What the ranks of one node know about each other without asking, on any transport: who is still
-// there, and how many collectives each has entered.
+// there, how many collectives each has entered, and who has fallen out of step.
 #pragma once
 
 #include <atomic>
@@ -36,9 +36,9 @@ enum class Stage {
 
 // Only ever forward. It may be called from a signal handler.
 void advance(Stage stage);
+// Back from kAlarmed, once the program has recovered.
+void calm_down();
 Stage own_stage();
-// A rank on another node counts as running.
-Stage stage_of(int world_rank);
 
 // Whether a rank of this node is past kRunning, alive, and not yet finished.
 bool anyone_is_saving();
@@ -55,23 +55,48 @@ class Turns {
 
   std::uint64_t enter() { return add(1); }
   void take_back() { add(-1); }
-
-  // Whether that rank is known not to have entered this turn.
-  bool is_behind(int world_rank, std::uint64_t turn) const;
-
- private:
-  std::uint64_t add(int step) {
+  std::uint64_t add(std::int64_t step) {
     if (!count_) return 0;
     const std::uint64_t turn = count_->load(std::memory_order_relaxed) + step;
     count_->store(turn, std::memory_order_relaxed);
     return turn;
   }
 
+  std::uint64_t key() const { return key_; }
+
+ private:
   std::uint64_t key_;
   std::atomic<std::uint64_t>* count_ = nullptr;
 };
 
-enum class Fate { kPresent, kLeft, kDied };  // a rank on another node counts as present
-Fate fate_of(int world_rank);
+// What a rank says of itself on one communicator; see lockstep.h. It is all zero until then.
+struct Standing {
+  std::uint64_t has_failed : 1, is_recovering : 1;
+  // These counts wrap around.
+  std::uint64_t lapses : 15, confirmed_lapses : 15;
+  std::uint64_t position : 32;  // the collectives that it had finished when it said so
+};
+
+// `identity` is odd. Only a rank's last hundred or so are kept.
+void post(std::uint64_t identity, Standing standing);
+// Counts the postings on this node, so that a call need look at them only when there is news.
+inline std::atomic<std::uint64_t>* postings = new std::atomic<std::uint64_t>(0);
+
+// About one communicator.
+struct Question {
+  std::uint64_t identity, turns_key;
+  bool operator==(const Question&) const = default;
+};
+
+struct Report {
+  Stage stage;
+  std::uint64_t turn;  // the last one entered, or the largest number if they are not counted
+  Standing standing;
+};
+
+Report own_report(Question question);
+// Nothing for a rank on another node; inquiry.h can ask that.
+std::optional<Report> report_on(int world_rank, Question question);
+bool has_died(int world_rank);
 
 }  // namespace mpijax::presence

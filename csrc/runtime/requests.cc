@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <map>
 #include <numeric>
 
@@ -19,7 +20,7 @@ class Messaging : public Request {
         receives_(mode == mpi::Transfer::kReceive),
         buffer_(std::move(buffer)),
         whole_{buffer_.get(), bytes},
-        transfer_(mode, comm.group.comm, {&whole_, 1}, envelope) {}
+        transfer_(mode, comm.message_comm, {&whole_, 1}, envelope) {}
 
   bool test() override { return transfer_.test(); }
 
@@ -54,9 +55,11 @@ class Reducing : public Request {
       leaf.in = leaf.out;
       result_bytes.push_back(leaf.row_bytes);
     }
+    turn_ = comm.lockstep.enter_collective();
     work_ = comm.start(collective_);
-    turn_ = comm.turns.enter();
   }
+
+  bool is_collective() const override { return true; }
 
   void announce() const override { journal::await(journal::kAllRanks, turn_); }
   bool test() override { return work_->test(); }
@@ -79,9 +82,34 @@ class Reducing : public Request {
 // Never destroyed: MPI may use a request's memory until it shuts down.
 auto& table = *new std::map<std::int64_t, std::unique_ptr<Request>>;
 auto& detached = *new std::vector<std::unique_ptr<Request>>;
+auto& stranded = *new std::vector<std::unique_ptr<Request>>;  // collectives that may never finish
+auto& running = *new std::deque<std::int64_t>;                // collectives, the oldest first
 std::int64_t next_id = 1;  // a handle of zeros must name no request
 
 std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
+
+bool has_finished(std::int64_t id) {
+  const auto entry = table.find(id);
+  try {
+    return entry == table.end() || entry->second->test();
+  } catch (const Error&) {  // its own wait raises that
+    return true;
+  }
+}
+
+// MPICH walks over all unfinished collectives at each poll, so a rank that has many waits for the
+// oldest. The others may start that only after this rank has gone on, so it gives up once.
+void limit_running() {
+  constexpr std::size_t kMost = 32;
+  static std::int64_t given_up = 0;
+  for (; running.size() > kMost; running.pop_front()) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(150);
+    for (Wait wait(Wait::kForMessage); !has_finished(running.front()); wait.pause()) {
+      if (std::chrono::steady_clock::now() > deadline) given_up = running.front();
+      if (given_up == running.front()) return;
+    }
+  }
+}
 
 }  // namespace
 
@@ -110,10 +138,12 @@ std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
 
 std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
                                    std::span<const Leaf> leaves, const Copy& copy) {
+  limit_running();
   return std::make_unique<Reducing>(comm, call, leaves, copy);
 }
 
 std::int64_t add(std::unique_ptr<Request> request) {
+  if (request->is_collective()) running.push_back(next_id);
   table[next_id] = std::move(request);
   return next_id++;
 }
@@ -122,7 +152,8 @@ Request& find(std::int64_t id) {
   const auto found = table.find(id);
   if (found != table.end()) return *found->second;
   if (0 < id && id < next_id)
-    throw Refusal("this request has already been waited for; wait only once");
+    throw Refusal(
+        "this request has already been waited for, or recover() has dropped it; wait only once");
   throw Refusal("this request was not started by isend, irecv or iallreduce in this process");
 }
 
@@ -143,9 +174,22 @@ void sweep() {
 std::vector<std::string> outstanding(const Communicator& comm) {
   std::vector<std::string> found;
   for (const auto& [id, request] : table) {
-    if (request->comm_id == comm.id && !comm.has_failed()) found.push_back(describe(*request));
+    if (request->comm_id == comm.id && !comm.lockstep.has_failed())
+      found.push_back(describe(*request));
   }
   return found;
+}
+
+void drop(const Communicator& comm) {
+  for (auto entry = table.begin(); entry != table.end();) {
+    if (entry->second->comm_id != comm.id) {
+      ++entry;
+      continue;
+    }
+    std::unique_ptr<Request> request = std::move(table.extract(entry++).mapped());
+    request->cancel();
+    (request->is_collective() ? stranded : detached).push_back(std::move(request));
+  }
 }
 
 std::vector<std::string> abandon() {

@@ -25,6 +25,7 @@ class Request {
 
   virtual bool test() = 0;
   virtual void cancel() {}
+  virtual bool is_collective() const { return false; }
   virtual void announce() const = 0;
 
   // For a finished request: fills `results`, which have `result_bytes`, and says who sent them.
@@ -55,6 +56,9 @@ void sweep();
 
 // Describes the requests of one communicator that have not been waited for, and still can be.
 std::vector<std::string> outstanding(const Communicator& comm);
+
+// Cancels its receives, and forgets all its requests.
+void drop(const Communicator& comm);
 
 // At exit: describes all such requests, cancels receives, and gives the rest a moment to finish.
 std::vector<std::string> abandon();

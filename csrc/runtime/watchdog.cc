@@ -23,14 +23,14 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-using presence::Fate;
 using presence::Stage;
 
 constexpr auto kTick = 50ms;
 constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
 constexpr auto kPatience = 1s;     // a shorter one survives Ctrl-C, since its peer may only be late
 constexpr auto kGrace = 400ms;     // for a stopped call to return
-constexpr auto kLastMessage = 1s;  // for what a rank sent before it left to arrive
+constexpr auto kLastMessage = 1s;  // for what a rank sent before it stopped to arrive
+constexpr int kEagerTicks = 40, kTicksPerQuestion = 10;  // in asking ranks of other nodes
 constexpr double kSlowestBytesPerSecond = 1e7;
 constexpr double kLongJoin = 10;  // seconds
 
@@ -49,7 +49,7 @@ void on_ctrl_c(int signal) {
 
 // The call in progress, and the ranks of its communicator that it is known to wait for.
 struct Finding {
-  Finding();
+  explicit Finding(int tick);
   std::string description() const;
   deadlock::Blockage blockage(double seconds) const;
 
@@ -57,29 +57,48 @@ struct Finding {
   int peer = journal::state.peer;
   std::vector<int> others, awaited, gone, ending;
   bool died = false;
+  std::optional<std::string> excuse;  // of a rank that is out of step
   std::vector<int> world_ranks;
   std::vector<int> to_world(std::vector<int> ranks) const;
   std::string name(const std::vector<int>& ranks) const;
 };
 
-Finding::Finding() {
+Finding::Finding(int tick) {
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
+  const Lockstep& lockstep = comm->lockstep;
+  const int size = comm->group.size;
+  const bool is_collective = peer == journal::kAllRanks;
   world_ranks = comm->membership.world_ranks;
-  for (int rank = 0; rank < comm->group.size; ++rank) {
-    const int world_rank = comm->membership.world_ranks[rank];
+  // One question at a time, so that a long wait of a large job does not connect all with all.
+  if (peer >= 0) {
+    lockstep.ask(peer);
+  } else if (size > 1 && (tick < kEagerTicks || tick % kTicksPerQuestion == 0)) {
+    const int asked = tick < kEagerTicks ? tick : tick / kTicksPerQuestion;
+    lockstep.ask((comm->group.rank + 1 + asked % (size - 1)) % size);
+  }
+  std::size_t absent = 0;
+  for (int rank = 0; rank < size; ++rank) {
     if (peer >= 0 ? rank != peer : rank == comm->group.rank) continue;
     others.push_back(rank);
-    const Fate fate = presence::fate_of(world_rank);
-    const bool done =
-        peer == journal::kAllRanks && !comm->turns.is_behind(world_rank, journal::state.turn);
-    if (done && fate != Fate::kDied) continue;
+    const auto report = lockstep.report_on(rank);
+    const bool has_died = presence::has_died(world_ranks[rank]);
+    const auto own_excuse =
+        report ? lockstep.excuse(rank, report->standing, is_collective) : std::nullopt;
+    const bool is_behind = report && report->turn < journal::state.turn;
+    if (is_collective && !is_behind && !has_died && !own_excuse) continue;
     awaited.push_back(rank);
-    if (fate != Fate::kPresent) gone.push_back(rank);
-    if (presence::stage_of(world_rank) == Stage::kEnding) ending.push_back(rank);
-    died |= fate == Fate::kDied;
+    const bool is_gone = has_died || (report && report->stage >= Stage::kLeft);
+    if (is_gone) gone.push_back(rank);
+    if (report && report->stage == Stage::kEnding) ending.push_back(rank);
+    if (!excuse) excuse = own_excuse;
+    absent += is_gone || own_excuse;
+    died |= has_died;
   }
-  if (peer == journal::kAnyRank && gone.size() < awaited.size()) gone.clear();
+  if (peer == journal::kAnyRank && absent < awaited.size()) {
+    gone.clear();
+    excuse.reset();
+  }
   // The work of a program may go on in its threads or its exit handlers, but then on all ranks.
   if (peer == journal::kAnyRank || presence::own_stage() >= Stage::kEnding) ending.clear();
 }
@@ -133,10 +152,10 @@ class Watchdog {
 
  private:
   void examine(Clock::time_point now) {
-    const Finding finding;
+    const Finding finding(wait_.ticks);
     const double waited = Seconds(now - wait_.since).count();
     const std::string where = text(std::round(waited * 10) / 10, " s ", finding.description());
-    if (finding.gone.empty()) wait_.all_present_at = now;
+    if (finding.gone.empty() && !finding.excuse) wait_.all_present_at = now;
     if (finding.ending.empty()) wait_.none_ending_at = now;
     const Seconds ending_for = now - std::max(wait_.since, wait_.none_ending_at);
     const bool may_still_arrive = finding.peer != journal::kAllRanks &&
@@ -149,6 +168,9 @@ class Watchdog {
 
     if (cycle) {
       stop(now, *cycle);
+    } else if (finding.excuse && !may_still_arrive) {
+      stop(now, text(name_self(), " waits ", finding.description(), ", but the ranks are ",
+                     *finding.excuse));
     } else if (is_interrupted() && now - wait_.since >= kPatience) {
       stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {

@@ -1,6 +1,7 @@
 // A thread that watches the call in progress, so that a wait is never silent. It reports a long
 // one, and stops one that has timed out, was interrupted, is in a deadlock, or waits for a rank
-// that is gone. A call that cannot be stopped, because it is inside MPI, ends the job.
+// that is gone or out of step. A call that cannot be stopped, because it is inside MPI, ends the
+// job.
 #pragma once
 
 namespace mpijax::watchdog {

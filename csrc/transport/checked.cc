@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 
 #include "base/buffer.h"
 #include "journal/mismatch.h"
+#include "journal/wait.h"
 #include "mpi/pending.h"
 #include "transport/transports.h"
 #include "transport/wrapper.h"
@@ -9,28 +11,38 @@
 namespace mpijax {
 namespace {
 
-// After a maximum over the ranks: the largest signature, and the complement of the smallest.
-struct Signatures {
-  explicit Signatures(const Call& call)
-      : extremes{static_cast<std::int64_t>(call.signature),
-                 ~static_cast<std::int64_t>(call.signature)} {}
-  bool differ() const { return extremes[0] != ~extremes[1]; }
+// Finds the largest of the ranks' signatures, and the complement of the smallest.
+class Comparison {
+ public:
+  Comparison(const Call& call, mpi::Handle comm) {
+    const auto signature = static_cast<std::int64_t>(call.signature);
+    *extremes_ = {signature, ~signature};
+    pending_.allreduce(extremes_->data(), 2, mpi::constants.int64, mpi::constants.max, comm);
+  }
+  // A collective cannot be cancelled, so one that is given up keeps its memory.
+  ~Comparison() {
+    if (!is_done_) static_cast<void>(extremes_.release());
+  }
 
-  std::int64_t extremes[2];
+  bool test() { return is_done_ = pending_.test(); }
+  bool calls_differ() const { return (*extremes_)[0] != ~(*extremes_)[1]; }
+
+ private:
+  using Extremes = std::array<std::int64_t, 2>;
+  std::unique_ptr<Extremes> extremes_ = std::make_unique<Extremes>();
+  mpi::Pending pending_;
+  bool is_done_ = false;
 };
 
 class CheckedWork : public Work {
  public:
   CheckedWork(Transport& inner, const Collective& c, mpi::Handle comm)
-      : call_(*c.call), signatures_(call_) {
-    comparison_.allreduce(signatures_.extremes, 2, mpi::constants.int64, mpi::constants.max, comm);
-    work_ = inner.start(c);
-  }
+      : call_(*c.call), comparison_(call_, comm), work_(inner.start(c)) {}
 
   // The comparison comes first, since after a mismatch the work may never finish.
   bool test() override {
     if (!comparison_.test()) return false;
-    if (signatures_.differ()) {
+    if (comparison_.calls_differ()) {
       throw Error("mismatch: the ranks started different calls. This one started ", call_.what,
                   " at ", call_.site);
     }
@@ -39,8 +51,7 @@ class CheckedWork : public Work {
 
  private:
   const Call& call_;
-  Signatures signatures_;
-  mpi::Pending comparison_;
+  Comparison comparison_;
   WorkPtr work_;
 };
 
@@ -49,9 +60,10 @@ class Checked : public Wrapper {
   Checked(TransportPtr inner, Group group) : Wrapper(std::move(inner)), group_(group) {}
 
   void run(const Collective& c) override {
-    Signatures signatures(*c.call);
-    mpi::maximise(group_.comm, signatures.extremes);
-    if (signatures.differ()) report(*c.call);
+    // Waiting here rather than inside MPI lets the watchdog stop the call.
+    Comparison comparison(*c.call, group_.comm);
+    for (Wait wait(Wait::kForMessage); !comparison.test();) wait.pause();
+    if (comparison.calls_differ()) report(*c.call);
     inner_->run(c);
   }
 

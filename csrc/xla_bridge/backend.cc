@@ -156,7 +156,8 @@ class OurBackend : public Backend {
       clique.is_connected = true;
       return *(clique.comm = world_);
     }
-    Membership membership{clique.rank, clique.members, {}, static_cast<std::int64_t>(clique.hash)};
+    const auto hash = static_cast<std::int64_t>(clique.hash);
+    Membership membership{clique.rank, clique.members, {}, hash, hash};
     for (const int member : clique.members)
       membership.nodes.push_back(world_->membership.nodes[member]);
     clique.comm = registry::find(registry::add({}, std::move(membership)));

@@ -12,13 +12,13 @@ from jax.extend.core import valid_jaxtype
 
 PyTree = Any
 
-_NUMPY = (np.ndarray, np.generic)
+NUMPY = (np.ndarray, np.generic)
 
 
 def check_integers_fit(tree: PyTree, argument: str) -> None:
     """Without x64, JAX would keep only the low 32 bits of NumPy's 64-bit integers."""
     for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, _NUMPY) and leaf.dtype.char in "lLqQ" and leaf.size:
+        if isinstance(leaf, NUMPY) and leaf.dtype.char in "lLqQ" and leaf.size:
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
             if limits.bits < 64 and not limits.min <= leaf.min() <= leaf.max() <= limits.max:
                 raise OverflowError(

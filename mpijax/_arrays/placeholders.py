@@ -39,5 +39,14 @@ def thaw(tree: PyTree, argument: str) -> PyTree:
 
 
 def stand_in(leaf: Array) -> Array:
-    """The leaf with a last axis of length zero: its shape, batching and derivative, for free."""
-    return lax.slice_in_dim(lax.expand_dims(leaf, [jnp.ndim(leaf)]), 0, 0, axis=-1)
+    """The leaf with a new axis of length zero: its shape, batching and derivative, for free.
+
+    The axis comes first, since XLA's compiler walks over all entries of the axes before it.
+    """
+    return lax.slice_in_dim(lax.expand_dims(leaf, [0]), 0, 0)
+
+
+def shape_behind(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that a stand-in stands for. ``vmap`` may have put axes before the empty one."""
+    empty = shape.index(0)
+    return (*shape[:empty], *shape[empty + 1 :])

@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import inspect
+import operator
 import re
 import warnings
 from collections.abc import Callable
@@ -17,11 +18,13 @@ import jax
 from jax.extend.core import primitives
 from jax.interpreters import batching, partial_eval
 
-from .private import EFFECT
+from .private import EFFECT, Use
 
 NEWEST_TESTED = "0.12.1"
 
 Function = Callable[..., Any]
+# (the program's uses, a function that dispatches it, one that then gives its token) -> its results
+Observer = Callable[[frozenset[Use], Callable[[], Any], Callable[[], Any]], Any]
 _CHANGED = (ImportError, AttributeError, KeyError, IndexError, TypeError)
 
 
@@ -82,17 +85,23 @@ def _expect(function: Function, *patterns: str) -> Function:
     return function
 
 
-def _observe_jit_calls(before: Callable[[], None], after: Callable[[Any], None]) -> None:
-    """Calls ``before()`` and ``after(token)`` around each ``jax.jit`` call that communicates."""
-    tokens = _private("dispatch").RuntimeTokenSet
-    get_input = _expect(tokens.get_token_input, "self", "eff.*")
-    set_result = _expect(tokens.set_token_result, "self", "eff.*", "token")
+def _observe_jit_calls(observe: Observer) -> None:
+    """Has ``observe`` run each ``jax.jit`` call that communicates."""
+    programs = _private("interpreters.pxla").ExecuteReplicated
+    tokens = _private("dispatch").runtime_tokens
+    run = _expect(programs.__call__, "self")
+    operator.attrgetter("ordered_effects", "keepalive")(programs)
+    operator.attrgetter("current_tokens")(tokens)
 
-    def record(*args: Any, **kwargs: Any) -> None:
-        after(args[2] if len(args) > 2 else kwargs["token"])
+    @functools.wraps(run)
+    def observed(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if EFFECT not in self.ordered_effects:
+            return run(self, *args, **kwargs)
+        uses = frozenset(kept for kept in self.keepalive if isinstance(kept, Use))
+        call = functools.partial(run, self, *args, **kwargs)
+        return observe(uses, call, lambda: tokens.current_tokens.get(EFFECT))
 
-    tokens.get_token_input = _checking(get_input, lambda *_, **__: before())
-    tokens.set_token_result = _checking(set_result, record)
+    programs.__call__ = observed
 
 
 def _keep_calls_inside_scans() -> None:
@@ -158,9 +167,9 @@ def warn_if_untested() -> None:
         )
 
 
-def apply(before_jit: Callable[[], None], after_jit: Callable[[Any], None]) -> None:
+def apply(observe_jit: Observer) -> None:
     patches: dict[Feature, Callable[[], None]] = {
-        Feature.JAX_JIT: functools.partial(_observe_jit_calls, before_jit, after_jit),
+        Feature.JAX_JIT: functools.partial(_observe_jit_calls, observe_jit),
         Feature.SCAN_GRADIENT: _keep_calls_inside_scans,
         Feature.VMAP: _refuse_batched_predicates,
     }

@@ -1,5 +1,7 @@
 """JAX's private names that have no public counterpart, and the effect that is made of them."""
 
+import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,21 +42,27 @@ class Communication(Effect):
         return "MPI"
 
 
-class NeedsToken(Effect):
-    """An unordered effect. JAX's fast path for ``lower().compile()`` forgets the token of an
-    ordered one, but steps aside for this kind."""
+@dataclasses.dataclass(frozen=True)
+class Use(Effect):
+    """An unordered effect that tells which calls are lost if a program fails.
+
+    JAX's fast path for ``lower().compile()`` forgets the token of an ordered effect, but steps
+    aside for this kind, so every call has one.
+    """
+
+    comm_id: int | None = None  # None for a call that no other rank waits for
+    message: str = ""  # how the errors of a point-to-point call begin
 
     def __repr__(self) -> str:
         return "MPI token"
 
 
 EFFECT = Communication()
-EFFECTS = frozenset({EFFECT, NeedsToken()})
 
 for _kinds in _ORDERED + _ALLOWED:
     _kinds.add_type(Communication)
 for _kinds in _ALLOWED:
-    _kinds.add_type(NeedsToken)
+    _kinds.add_type(Use)
 
 is_eager: Callable[[], bool] = trace_state_clean
 TOKEN = abstract_token
@@ -73,6 +81,25 @@ def num_devices(ctx: Any) -> int:
 
 def pass_token(ctx: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+
+
+def keep_with_program(ctx: Any, use: Use) -> None:
+    """For the patch that sees the program run, by which time JAX has dropped its effects."""
+    ctx.module_context.add_keepalive(use)
+
+
+def reports_nan(error: BaseException | None) -> bool:
+    """Whether it is what ``jax_debug_nans`` raises internally, before it runs a function again."""
+    return type(error).__name__ == "InternalFloatingPointError"
+
+
+def check_not_rerunning() -> None:
+    if (error := sys.exception()) and reports_nan(error):
+        raise FloatingPointError(
+            f"invalid value ({getattr(error, 'ty', 'nan')}) in the result of a function that "
+            "communicates. mpijax does not let JAX run it again to find the operation, since the "
+            "other ranks would not. Look for it on one rank, or with jax.disable_jit()."
+        )
 
 
 def forget_token() -> None:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.placeholders import shape_behind
+from .._jax.private import Use
 from .._primitive.anchors import tie
 from .._primitive.operation import Arrays, Forward, Operation
 from .._primitive.plan import Options, Plan
@@ -38,10 +40,14 @@ def _is_expected(plan: Plan[Message], leaf: int) -> bool:
     return leaf >= plan.options.num_sent
 
 
+def _use(plan: Plan) -> Use:
+    return Use(plan.comm._id, f"mpijax {plan.name} at {plan.site}")
+
+
 def _transpose(plan: Plan[Message], cotangents: Arrays, forward: Forward) -> Arrays:
     (avals, controls, anchor), num_sent = forward, plan.options.num_sent
     sent, stand_ins = avals[:num_sent], avals[num_sent:]
-    expected = tie([jnp.zeros((*aval.shape, 0), aval.dtype) for aval in sent], anchor)
+    expected = tie([jnp.zeros((0, *aval.shape), aval.dtype) for aval in sent], anchor)
     labels = plan.labels[num_sent:] + plan.labels[:num_sent]
     back = plan.replace(labels=labels).but(num_sent=len(cotangents))
     *arrived, _, _ = sendrecv.bind(back, [*cotangents, *expected, *controls[2:], *controls[:2]])
@@ -56,10 +62,11 @@ def _wildcard_refusal(plan: Plan[Message]) -> str | None:
 
 sendrecv: Operation = Operation(
     "sendrecv",
-    shape=lambda plan, shape: shape[:-1],
+    shape=lambda plan, shape: shape_behind(shape),
     transpose=_transpose,
     refusal=_wildcard_refusal,
     stands_in=_is_expected,
+    use=_use,
     num_controls=4,
     reports=lambda plan: [jax.core.ShapedArray((), np.int32)] * 2,
     batch_together=True,
@@ -72,6 +79,7 @@ def _starter(name: str, num_controls: int) -> Operation:
         shape=lambda plan, shape: shape,
         refusal=lambda plan: f"it is a request; use the blocking mpijax.{name[1:]}",
         stands_in=lambda plan, i: name == "irecv",
+        use=_use if num_controls else Operation.use,
         num_controls=num_controls,
         reports=lambda plan: [jax.core.ShapedArray((2,), np.int32)],
         batch_together=True,
@@ -82,8 +90,9 @@ def _finisher(name: str) -> Operation:
     """Its leaves are the handle, and stand-ins for the results."""
     return Operation(
         name,
-        shape=lambda plan, shape: shape[:-1],
+        shape=lambda plan, shape: shape_behind(shape),
         stands_in=_is_expected,
+        use=lambda plan: Use(),
         refusal=lambda plan: (
             "use the blocking mpijax.send, recv or allreduce in place of a request"
         ),

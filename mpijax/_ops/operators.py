@@ -1,6 +1,8 @@
 """The operators of reductions: named ones, with their dtypes and identities, and functions."""
 
 import builtins
+import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.leaves import is_key
+from .._arrays.leaves import PyTree, is_key
 from .._runtime.mpi import MPI
 
 # Logical operators run as bitwise ones on booleans.
@@ -67,6 +69,14 @@ def is_function(op: Any) -> bool:
             f"{_REDUCTIONS[name]!r}."
         )
     return callable(op) and not isinstance(op, MPI.Op)
+
+
+def describe(op: Callable[[Array, Array], Array], x: PyTree) -> str:
+    """The name of a function, and a digest of what it computes, for the ranks to compare."""
+    kinds = dict.fromkeys(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(x))
+    text = "".join(str(jax.make_jaxpr(lambda a, b: op(a, b))(kind, kind)) for kind in kinds)
+    digest = zlib.crc32(re.sub(r"0x[0-9a-f]+", "", text).encode())
+    return f"op={getattr(op, '__name__', 'a function')} #{digest:08x}"
 
 
 def fold(op: Callable[[Array, Array], Array], rows: Array) -> Array:

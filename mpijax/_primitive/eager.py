@@ -1,5 +1,6 @@
 """Eager calls: each is one compiled program, which has finished when the call returns."""
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -9,10 +10,12 @@ from typing import Any, TypeVar, cast
 import jax
 
 from .. import _native
-from .._arrays import leaves
+from .._arrays import float0, leaves
+from .._arrays.leaves import NUMPY
 from .._jax.private import is_eager
 from .._runtime import call_sites, queue
-from .._runtime.communicator import Comm, resolve
+from .._runtime.communicator import Comm, CommLike, resolve
+from .modes import lenient
 from .sealing import dispatch, seal
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,7 +38,8 @@ def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[.
     def program(arguments: dict[str, Any]) -> Any:
         previous = _tracing_eager_call.set(True)
         try:
-            return function(**arguments, **static)
+            with lenient():
+                return function(**arguments, **static)
         finally:
             _tracing_eager_call.reset(previous)
 
@@ -47,6 +51,9 @@ def run_now(
     function: Callable[..., Any], comm: Comm, static: dict[str, Any], arguments: Any, line: str
 ) -> Any:
     """Runs ``function(**arguments, **static)`` to its end, compiled once for each shape."""
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        with jax.disable_jit(False):
+            return run_now(function, comm, static, arguments, line)
     key = (function, *static.items(), *map(type, static.values()))
     program = comm._programs.get(key)
     if program is None:
@@ -65,6 +72,24 @@ def run_now(
     return result
 
 
+def _run_on_numpy(
+    function: Callable[..., Any],
+    comm: Comm,
+    static: dict[str, Any],
+    arguments: Any,
+    hosted: list[Any],
+) -> Any:
+    if any(leaf.itemsize == 8 for leaf in hosted):
+        for name, value in arguments.items():
+            leaves.check_integers_fit(value, name)
+    with jax.transfer_guard_host_to_device("allow"):  # peers and tags come this way
+        if not any(leaf.itemsize == 0 for leaf in hosted):
+            return run_now(function, comm, static, arguments, call_sites.caller())
+        return float0.restore(
+            run_now(function, comm, static, float0.hide(arguments), call_sites.caller())
+        )
+
+
 def _is_hashable(*values: Any) -> bool:
     try:
         hash(values)
@@ -73,25 +98,69 @@ def _is_hashable(*values: Any) -> bool:
     return True
 
 
-def public(*static_names: str) -> Callable[[Function], Function]:
+def _note_refusal(comm: CommLike, error: Exception) -> None:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # if there is no such `comm`
+        if is_eager():
+            queue.note_refused(resolve(comm)._id, error)
+
+
+def collective(function: Function) -> Function:
+    """For a function that checks arguments before it calls a ``public`` one."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            _note_refusal(kwargs.get("comm"), error)
+            raise
+
+    return cast(Function, call)
+
+
+def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with lenient():
+        if not any(map(float0.is_float0, jax.tree.leaves((args, kwargs)))):
+            return function(*args, **kwargs)
+        args, kwargs = float0.hide((args, kwargs))
+        return float0.restore(function(*args, **kwargs))
+
+
+def public(*static_names: str, is_collective: bool = True) -> Callable[[Function], Function]:
     """Makes an eager call of the function one compiled program. ``comm`` is always static."""
 
     def decorate(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
-        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        signature = inspect.signature(function)
+        names = set(signature.parameters)
+        positional = [
+            p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
 
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not is_eager() or len(args) > len(positional):
-                return function(*args, **kwargs)
+        def run(args: Any, kwargs: Any) -> Any:
+            if len(args) > len(positional) or not names.issuperset(kwargs):
+                return function(*args, **kwargs)  # for Python's own error
             arguments = dict(**dict(zip(positional, args, strict=False)), **kwargs)
             static = {name: arguments.pop(name) for name in static_names if name in arguments}
             comm = static["comm"] = resolve(arguments.pop("comm", None))
-            for name, value in arguments.items():
-                leaves.check_integers_fit(value, name)
             if not _is_hashable(*static.values()):  # then each primitive is compiled on its own
-                return function(*args, **kwargs)
+                return _trace(function, args, kwargs)
+            hosted = [
+                leaf for leaf in jax.tree_util.tree_leaves(arguments) if isinstance(leaf, NUMPY)
+            ]
+            if hosted:
+                return _run_on_numpy(function, comm, static, arguments, hosted)
             return run_now(function, comm, static, arguments, call_sites.caller())
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_eager():
+                return _trace(function, args, kwargs)
+            try:
+                return run(args, kwargs)
+            except Exception as error:
+                if is_collective:
+                    _note_refusal(kwargs.get("comm"), error)
+                raise
 
         return cast(Function, call)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 from jax.extend.mlir import ir
 
+from .._arrays.placeholders import shape_behind
 from .._jax.private import TOKEN
 from .plan import Phase, Plan
 
@@ -26,7 +27,11 @@ def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
     """The call in words. Its hash is the signature that the ranks compare."""
     parts = []
     for i, (label, aval) in enumerate(zip(plan.labels, avals, strict=False)):
-        shape = aval.shape[:-1] if operation.stands_in(plan, i) else aval.shape[operation.by_rows :]
+        shape = (
+            shape_behind(aval.shape)
+            if operation.stands_in(plan, i)
+            else aval.shape[operation.by_rows :]
+        )
         parts.append(f"{label} {aval.dtype}{list(shape)}".strip())
     if operation.by_rows:
         parts = [f"rows of {', '.join(parts)}"]

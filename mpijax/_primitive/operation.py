@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._arrays.leaves import Leaves, PyTree, is_inexact
 from .._jax.patches import Feature, require
-from .._jax.private import EFFECT, EFFECTS, num_devices, pass_token
+from .._jax.private import EFFECT, Use, keep_with_program, num_devices, pass_token
 from .._runtime.communicator import CommLike, resolve
 from . import eager, lowering, sealing
 from .anchors import anchor_of, tie
@@ -74,13 +74,17 @@ class Operation:
     batch_together: bool = False
     # Whether leaf i is only a stand-in for the shape of a result.
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
+    use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id)
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     @staticmethod
     def identity(name: str, transpose: Callable[[Plan, Arrays, Forward], Arrays]) -> "Operation":
         """An operation that sends nothing, and whose transpose is kept like any other call."""
         return Operation(
-            name, transpose=transpose, lower=lambda _, ctx, leaves, token, plan: (leaves, token)
+            name,
+            transpose=transpose,
+            use=lambda plan: Use(),
+            lower=lambda _, ctx, leaves, token, plan: (leaves, token),
         )
 
     def __post_init__(self) -> None:
@@ -116,13 +120,13 @@ class Operation:
             {"plan": plan.replace(site="")},
             {"operands": operands[: len(operands) - anchored]},
         )
-        with jax.disable_jit(False):
-            return eager.run_now(self.bind, plan.comm, static, arguments, plan.site)
+        return eager.run_now(self.bind, plan.comm, static, arguments, plan.site)
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         _check_one_device(num_devices(ctx))
         if not sealing.is_lowering():
             require(Feature.JAX_JIT)
+            keep_with_program(ctx, self.use(plan))
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
         results, token = self.lower(self, inner, operands[:used], ctx.tokens_in.get(EFFECT), plan)
@@ -136,7 +140,7 @@ class Operation:
                 jax.core.ShapedArray(self.shape(plan, a.shape), a.dtype, weak_type=a.weak_type)
                 for a in results
             ]
-        return [*results, *self.reports(plan)], set(EFFECTS)
+        return [*results, *self.reports(plan)], {EFFECT, self.use(plan)}
 
     def _jvp(
         self, primals: Arrays, tangents: Sequence[Any], *, plan: Plan, anchored: bool

@@ -1,12 +1,14 @@
 """Calls from Python, on JAX's C++ dispatch path.
 
 Any effect takes a jitted function off that path. So at the top level the traced function is sealed
-inside an effect-free primitive, which gives it a token of its own. A device runs one thread's
-programs in order, so no token needs to pass between them.
+inside an effect-free primitive, which gives it a token of its own. The queue keeps programs in
+order, so no token needs to pass between them.
 """
 
+import contextlib
 import contextvars
 import functools
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,15 +19,15 @@ from jax.core import eval_jaxpr
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from .._jax.private import EFFECTS, is_eager, lower_with_new_token
-from .._runtime import queue
+from .._jax.private import EFFECT, Use, is_eager, lower_with_new_token
+from .._runtime import lapses, queue
 
 _sealed = Primitive("mpijax_sealed")
 _sealed.multiple_results = True
 
 
 def _run_sealed(*consts: Any, jaxpr: Any) -> list[Any]:
-    """The results, and a marker that is ready when the program has run."""
+    """The results, and an array that is ready when the program has run."""
     return [*eval_jaxpr(jaxpr, consts), jnp.zeros((), bool)]
 
 
@@ -62,27 +64,36 @@ def seal(
     @functools.wraps(function)
     def sealed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        if set(traced.effects) == EFFECTS:
+        uses = frozenset(effect for effect in traced.effects if isinstance(effect, Use))
+        marker: queue.Marker | None = None
+        if set(traced.effects) == {EFFECT, *uses}:
             if_it_communicates()
-            *results, marker = _sealed.bind(*traced.consts, jaxpr=_Opaque(traced.jaxpr))
+            *results, done = _sealed.bind(*traced.consts, jaxpr=_Opaque(traced.jaxpr))
+            marker = {uses: done}
         else:  # It does not communicate, or has other effects that need JAX's tokens anyway.
-            results, marker = jaxpr_as_fun(traced)(), None
+            results = jaxpr_as_fun(traced)()
         return jax.tree.unflatten(jax.tree.structure(shapes), results), marker
 
     return sealed
 
 
-def dispatch(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def dispatch(program: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A sharded program may set its mesh for good, and still call us on its local shards.
     if queue.untracked and jax.sharding.get_abstract_mesh().size > 1:
         with jax.set_mesh(None):
             return dispatch(program, *args, **kwargs)
     try:
         result, marker = program(*args, **kwargs)
-    except ValueError as error:
-        # The C++ path reports a handler's failure with another type than the Python path.
-        if str(error).startswith("FAILED_PRECONDITION: mpijax"):
-            raise jax.errors.JaxRuntimeError(str(error)) from None
+    except (RuntimeError, ValueError) as error:
+        status = re.match(r"[A-Z_]+: (mpijax)?", str(error))
+        if status or isinstance(error, RuntimeError):  # so it may have come after the tracing
+            with contextlib.suppress(Exception):
+                for uses in program.eval_shape(*args, **kwargs)[1] or ():
+                    lapses.note(uses, error)
+        if status and status[1] and isinstance(error, ValueError):
+            # The C++ path reports a handler's failure with another type than the Python path.
+            lapses.exempt(failure := jax.errors.JaxRuntimeError(str(error)))
+            raise failure from None
         raise
     if marker is not None:
         queue.dispatched(marker)
@@ -103,14 +114,14 @@ class Jitted:
     def _found_to_communicate(self) -> None:
         """Called while tracing, which comes before the first run."""
         self._may_communicate = True
-        queue.join()
+        queue.take_turn()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():  # the outer program must see the effect
             return self._plain(*args, **kwargs)
         if self._may_communicate:
             try:
-                queue.join()
+                queue.take_turn()
             except queue.Taken:
                 if self._fast.eval_shape(*args, **kwargs)[1] is not None:  # with these arguments
                     raise

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import hashlib
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
 import jax
 
@@ -36,6 +38,7 @@ class Comm:
         rank: This process's number in the group.
         size: The number of ranks.
         local_rank: This process's number among the group's ranks on its node.
+        name: What messages call it.
         mpi: The mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
     """
 
@@ -44,16 +47,20 @@ class Comm:
     rank: int
     size: int
     local_rank: int
+    name: str
     mpi: MPI.Intracomm
     _id: int
+    _is_recoverable = True
 
     def __init__(self, mpi4py_comm: MPI.Intracomm | Comm) -> None:
         _check_running()
         _wait_outside_trace("Comm()")
         parent = as_mpi4py(mpi4py_comm)
-        self._adopt(watched("Comm()", parent.Dup))
+        if known := _by_handle.get(handle(parent)):
+            parent = known._collectives
+        self._adopt(watched("Comm()", parent.Dup), None)
 
-    def _register(self, mpi: MPI.Intracomm) -> Self:
+    def _register(self, mpi: MPI.Intracomm, is_borrowed: bool = False) -> Self:
         """Communicates nothing. The entry lasts as long as the MPI communicator."""
         self.mpi, self.rank, self.size = mpi, mpi.rank, mpi.size
         group = mpi.Get_group()
@@ -63,18 +70,26 @@ class Comm:
         self.local_rank = nodes[: self.rank].count(nodes[self.rank])
         self._layout = zlib.crc32(repr((self.rank, self._members)).encode())
         self._programs: dict[Any, Any] = {}  # compiled eager calls
+        self._collectives = mpi  # until a recovery replaces it
+        self._is_borrowed = is_borrowed
+        self._identity = _next_identity(self._members, mpi.Get_name() if is_borrowed else None)
         self._id = _native.add_communicator(
-            handle(mpi), self.rank, self._members, nodes, self._layout
+            handle(mpi), self.rank, self._members, nodes, self._layout, self._identity
         )
+        self.name = "world" if self is _world else f"communicator {self._id}"
         self._handle = handle(mpi)
         _live[self._id] = self
         _by_handle[self._handle] = self
         mpi.Set_attr(_WRAPPER, self)
         return self
 
-    def _adopt(self, mpi: MPI.Intracomm) -> Self:
+    def _adopt(self, mpi: MPI.Intracomm, name: str | None) -> Self:
         mpi.Set_errhandler(MPI.ERRORS_RETURN)
-        self._register(mpi)._meet("Comm()")
+        self._register(mpi)
+        if name is not None:
+            self.name = name
+            _native.name_communicator(self._id, f"communicator {name!r}")
+        self._meet("Comm()")
         return self
 
     def _release(self) -> None:
@@ -83,27 +98,36 @@ class Comm:
             del _live[self._id], _by_handle[self._handle]
             self._programs.clear()
             _native.remove_communicator(self._id)
+            if handle(self._collectives) != self._handle:
+                self._collectives.Free()
 
     def _meet(self, what: str) -> None:
         """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
         _wait_outside_trace(what)
         _native.meet(resolve(self)._id, what, call_sites.caller())
 
-    def _split(self, what: str, color: int | None, key: int) -> Comm | None:
+    def _split(self, what: str, color: int | None, key: int, name: str | None) -> Comm | None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"mpijax: name must be a string or None, not {name!r}")
         self._meet(what)
-        mpi = watched(what, lambda: self.mpi.Split(MPI.UNDEFINED if color is None else color, key))
-        return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi))
+        chosen = MPI.UNDEFINED if color is None else color
+        mpi = watched(what, lambda: self._collectives.Split(chosen, key))
+        return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi), name)
 
-    def split(self, color: int | None, key: int = 0) -> Comm | None:
+    def dup(self, name: str | None = None) -> Comm:
+        """Collective. The same ranks, in a communicator whose calls never meet this one's."""
+        return cast(Comm, self._split("dup()", 0, self.rank, name))
+
+    def split(self, color: int | None, key: int = 0, name: str | None = None) -> Comm | None:
         """Collective. Groups the ranks of equal ``color``, ordered by ``key`` and then by rank.
 
         A rank whose ``color`` is None joins no group, and gets None.
         """
         if color is not None:
             color = checks.within(color, "color", 0, 2**31)
-        return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31))
+        return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31), name)
 
-    def group(self, ranks: Sequence[int]) -> Comm | None:
+    def group(self, ranks: Sequence[int], name: str | None = None) -> Comm | None:
         """Collective, with the same ``ranks`` everywhere. New rank i is ``ranks[i]``.
 
         The other ranks get None.
@@ -112,7 +136,7 @@ class Comm:
         if len(set(ranks)) != len(ranks):
             raise ValueError(f"mpijax: ranks={ranks} names a rank twice")
         color, key = (0, ranks.index(self.rank)) if self.rank in ranks else (None, 0)
-        return self._split(f"group({ranks})", color, key)
+        return self._split(f"group({ranks})", color, key, name)
 
     @property
     def transport(self) -> str:
@@ -162,7 +186,8 @@ class Comm:
     def __repr__(self) -> str:
         if not hasattr(self, "_id"):
             return "Comm(the world, before mpijax.init())"
-        return f"Comm(id={self._id}, rank={self.rank}, size={self.size})"
+        name = "" if self.name in ("world", f"communicator {self._id}") else f"{self.name!r}, "
+        return f"Comm({name}id={self._id}, rank={self.rank}, size={self.size})"
 
 
 if TYPE_CHECKING:
@@ -171,13 +196,25 @@ else:  # naming mpi4py's class would start MPI
     CommLike = Any
 
 
+def _next_identity(members: list[int], borrowed_name: str | None) -> int:
+    """The same on all members, who make their communicators in the same order."""
+    kind = repr((members, borrowed_name))
+    _made[kind] += 1
+    digest = hashlib.blake2b(f"{kind} {_made[kind]}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
 def _wait_outside_trace(what: str) -> None:
+    check_eager(what)
+    queue.settle()
+
+
+def check_eager(what: str) -> None:
     if not is_eager():
         raise RuntimeError(
             f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
             "alone. Call it outside, and pass the communicator in."
         )
-    queue.settle()
 
 
 def _check_running() -> None:
@@ -207,7 +244,7 @@ def _borrow(comm: Any) -> Comm:
         return known
     if _serialized:
         queue.settle()
-    return Comm.__new__(Comm)._register(as_mpi4py(comm))
+    return Comm.__new__(Comm)._register(as_mpi4py(comm), is_borrowed=True)
 
 
 def resolve(comm: CommLike) -> Comm:
@@ -219,7 +256,7 @@ def resolve(comm: CommLike) -> Comm:
     if not isinstance(comm, Comm):
         return _borrow(comm)
     if comm._id not in _live:
-        raise ValueError(f"mpijax: comm is communicator {comm._id}, which has been freed")
+        raise ValueError(f"mpijax: comm is {comm.name}, which has been freed")
     return comm
 
 
@@ -273,8 +310,10 @@ def change_setting(name: str, value: Any) -> None:
         config._store(name, value)
         return
     _world._meet(what)
-    config._store(name, agree(watched(what, lambda: _world.mpi.allgather(value))))
+    config._store(name, agree(watched(what, lambda: _world._collectives.allgather(value))))
     _native.forget_routes()
+    if name == "strict":  # it adds calls to what is traced
+        jax.clear_caches()
     _world._meet(what)
 
 
@@ -282,8 +321,9 @@ def root_in(comm: CommLike, root: Any) -> int:
     return checks.member(root, "root", resolve(comm).size)
 
 
-def open_world(mpi: MPI.Intracomm, everyone: list[Placement]) -> None:
-    global _world_group, _WRAPPER, _serialized
+def open_world(mpi: MPI.Intracomm, side: MPI.Intracomm, everyone: list[Placement]) -> None:
+    global _world_group, _WRAPPER, _serialized, side_channel
+    side_channel = side
     _serialized = MPI.Query_thread() < MPI.THREAD_MULTIPLE
     placements[:] = everyone
     _world_group = mpi.Get_group()
@@ -295,6 +335,12 @@ def open_world(mpi: MPI.Intracomm, everyone: list[Placement]) -> None:
 
 def is_open() -> bool:
     return bool(_live)
+
+
+def within(comm: Comm) -> list[Comm]:
+    """The live communicators that have no other ranks than ``comm``, which is one of them."""
+    members = set(comm._members)
+    return [each for each in _live.values() if members.issuperset(each._members)]
 
 
 def forget_all() -> None:
@@ -313,5 +359,7 @@ _live: dict[int, Comm] = {}
 _by_handle: dict[int, Comm] = {}
 _world = Comm.__new__(Comm)  # it exists before start-up, so that any process can unpickle it
 _serialized = False
+_made: collections.Counter[str] = collections.Counter()
+side_channel: MPI.Intracomm  # the world's ranks, for what must work after a failure
 _world_group: MPI.Group
 _WRAPPER: int

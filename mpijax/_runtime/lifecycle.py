@@ -140,7 +140,7 @@ def _extend_jax() -> None:
     for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
         for name, handler in _native.targets(cuda=platform == "CUDA").items():
             jax.ffi.register_ffi_target(name, handler, platform=platform)
-    patches.apply(before_jit=queue.take_turn, after_jit=queue.dispatched)
+    patches.apply(observe_jit=queue.run_in_turn)
 
 
 # Fork

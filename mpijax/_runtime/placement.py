@@ -60,14 +60,17 @@ def _raise_faults(faults: Sequence[list[str]], own_rank: int) -> None:
             raise ValueError(faults[rank][0] + ("" if rank == own_rank else f" (on rank {rank})"))
 
 
-def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", list[Placement]]:
-    """Collective. Gives a private duplicate of ``parent``, and the placement of each rank."""
+def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", "MPI.Intracomm", list[Placement]]:
+    """Collective. Gives two private duplicates of ``parent``, and the placement of each rank."""
     world = parent.Dup()
     world.Set_errhandler(MPI.ERRORS_RETURN)
     own, sees_everyone = _join_node(world)
-    _native.join_ending(mpi.handle(world.Dup()), sees_everyone)
-    everyones = world.allgather((own, vars(config), settings.faults))
-    placements, values, faults = zip(*everyones, strict=True)
+    _native.join_ending(mpi.handle(side := world.Dup()), sees_everyone)
+    has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    everyones = world.allgather((own, vars(config), settings.faults, has_threads))
+    placements, values, faults, threaded = zip(*everyones, strict=True)
+    if all(threaded) and not sees_everyone:
+        _native.open_inquiries(mpi.handle(side))
     _raise_faults(faults, world.rank)
     config._agree(list(values))
     if len({placement.has_gpu for placement in placements}) > 1:  # only this route serves both
@@ -75,4 +78,8 @@ def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", list[Placement]]
     _native.settings().nccl_library = cuda.packaged_nccl()
     _native.settings().node = [placement.host for placement in placements].index(own.host)
     _native.settings().crowded = is_crowded(own, placements)
-    return world, _simulate_nodes(placements, config.nodes) if config.nodes else list(placements)
+    return (
+        world,
+        side,
+        _simulate_nodes(placements, config.nodes) if config.nodes else list(placements),
+    )

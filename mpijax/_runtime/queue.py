@@ -1,10 +1,11 @@
 """Tracks the calls that JAX has dispatched and may not have run yet.
 
-A device runs one thread's programs in order. Calls from two threads have no order that the ranks
-could agree on, so one thread at a time owns the queue.
+A program that communicates is dispatched only when the last one has finished. Had that one failed,
+the new one's calls would otherwise take the place of those that were lost. Calls from two threads
+have no order that the ranks could agree on, so one thread at a time owns the queue.
 """
 
-import functools
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -14,17 +15,19 @@ import jax
 
 from .. import _native
 from .._jax import private
+from .._jax.private import Use
+from . import lapses
 
-_LONGEST = 32
+# One entry: a program's uses, and a token or an array that is ready when the program is.
+Marker = dict[frozenset[Use], Any]
 
 _log = logging.getLogger("mpijax")
-_markers: list[Any] = []  # for each program, a token or an array that is ready when it is
-_failures_seen = 0
+_markers: list[Marker] = []
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 _closed = ""
 
-# Gives a marker for programs that communicate without our knowing: those that are sharded.
+# Gives an array for a marker of the programs that we do not see: those that are sharded.
 untracked: Callable[[], Any] | None = None
 
 
@@ -72,13 +75,19 @@ def release() -> None:
 dispatched = _markers.append
 
 
-def _failure_of(marker: Any) -> Exception | None:
+def _failure_of(marker: Marker) -> Exception | None:
+    ((uses, array),) = marker.items()
     try:
-        marker.block_until_ready()
+        array.block_until_ready()
     except jax.errors.JaxRuntimeError as error:
-        private.forget_failed_tokens()
+        _note_failure(uses, error)
         return error
     return None
+
+
+def _note_failure(uses: frozenset[Use], error: Exception) -> None:
+    private.forget_failed_tokens()
+    lapses.note(uses, error)
 
 
 def _report(failure: Exception | None) -> None:
@@ -88,15 +97,11 @@ def _report(failure: Exception | None) -> None:
 
 def _wait() -> Exception | None:
     """Waits for the queued calls, and gives the failure of the last one."""
-    global _failures_seen
-    queued = _markers[:]
-    if not queued:
-        return None
-    failure = _failure_of(queued[-1])
-    del _markers[: len(queued)]
-    if _failures_seen != (_failures_seen := _native.failures()):
-        for marker in queued[:-1]:
-            _report(_failure_of(marker))
+    failure = None
+    while _markers:
+        _report(failure)
+        failure = _failure_of(_markers[0])
+        del _markers[:1]
     return failure
 
 
@@ -114,7 +119,7 @@ def drain() -> None:
 
 def track_all() -> None:
     if untracked and not _closed and (marker := untracked()) is not None:
-        dispatched(marker)
+        dispatched({frozenset(): marker})
 
 
 def settle() -> None:
@@ -133,18 +138,29 @@ def give_up() -> None:
 
 
 def take_turn() -> None:
-    """Before a call that must not overlap those that are queued."""
+    """Before a program that communicates is dispatched."""
+    private.check_not_rerunning()
     claim()
-    drain()
+    if _markers:
+        _report(_wait())
 
 
-@functools.cache
-def _has_one_device() -> bool:
-    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callable[[], Any]) -> Any:
+    """For a program of ``jax.jit``'s."""
+    take_turn()
+    try:
+        results = dispatch()
+    except Exception as error:
+        _note_failure(uses, error)
+        raise
+    dispatched({uses: token()})
+    return results
 
 
-def join() -> None:
-    """Before a call that may queue behind the others, if it is sure to be on their device."""
-    claim()
-    if len(_markers) >= _LONGEST or not _has_one_device():
-        drain()
+def note_refused(comm_id: int, error: Exception) -> None:
+    """An eager collective has raised, perhaps before it had a program."""
+    if not _closed:
+        with contextlib.suppress(Taken):
+            claim()
+            drain()
+            lapses.note([Use(comm_id)], error)

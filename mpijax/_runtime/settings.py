@@ -82,6 +82,7 @@ SETTINGS = {
     "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
     "two_level": Setting(True, agree=all),
     "check": Setting(False, agree=any),
+    "strict": Setting(False, agree=any),
     "timeout": Setting(0.0, lambda value: _seconds(value or 0, 0.0), f"{_DURATION}, or none"),
     "warn_after": Setting(300.0, lambda value: _seconds(value, math.inf), f"{_DURATION}, or none"),
     "exit_grace": Setting(
@@ -142,6 +143,7 @@ class Config:
     shm_dir: str
     two_level: bool
     check: bool
+    strict: bool
     timeout: float
     warn_after: float
     exit_grace: float

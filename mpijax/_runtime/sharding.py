@@ -53,6 +53,7 @@ class Sharding:
 
     def __init__(self) -> None:
         self._comm = Comm(world())
+        self._comm._is_recoverable = False  # jax.distributed is not
         self._disconnect: Callable[[], None] | None = None
         bridge_library.connect(_native.open_xla_bridge(self._comm._id))
         if cuda.is_expected():

@@ -51,10 +51,11 @@ def environment(**settings):
     }
 
 
-def start(ranks, arguments, *, limit, cwd=TESTS, **settings):
+def start(ranks, arguments, *, limit, cwd=TESTS, hosts=None, **settings):
     """Starts Python with ``arguments``. With ``ranks=None`` there is no launcher."""
     options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
     launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
+    launcher = hosts(MPIEXEC, ranks) if hosts else launcher
     return subprocess.Popen(
         ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],
         env=environment(**settings),

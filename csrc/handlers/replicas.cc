@@ -1,0 +1,75 @@
+// Checks that all ranks hold the same bits, by sending a hash of each array.
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "handlers/operations.h"
+
+namespace mpijax::operations {
+namespace {
+
+constexpr std::size_t kMostNamed = 4;
+
+std::int64_t hash_of(const Frame& frame, const Array& array) {
+  Buffer copy;
+  if (frame.device.is_gpu())
+    frame.fetch((copy = allocate(array.bytes)).get(), array.data, array.bytes);
+  const auto* const bytes = reinterpret_cast<const char*>(copy ? copy.get() : array.data);
+  return static_cast<std::int64_t>(std::hash<std::string_view>{}({bytes, array.bytes}));
+}
+
+void maximise(const Frame& frame, std::vector<std::int64_t>& values) {
+  auto* const bytes = reinterpret_cast<std::byte*>(values.data());
+  const Leaf leaf{bytes, bytes, values.size() * sizeof values[0],
+                  find_kernel(Operator::kMax, Element::kInt64)};
+  frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&leaf, 1}});
+}
+
+// Collective. "one value on ranks 0, 2, another on rank 1".
+std::string name_holders(const Frame& frame, std::int64_t own_hash) {
+  std::vector<std::int64_t> hashes(frame.comm.group.size, INT64_MIN);
+  hashes[frame.comm.group.rank] = own_hash;
+  maximise(frame, hashes);
+  std::map<std::int64_t, std::vector<int>> by_hash;
+  for (const int rank : frame.comm.group.ranks()) by_hash[hashes[rank]].push_back(rank);
+  std::vector<std::vector<int>> parties;
+  for (auto& [hash, ranks] : by_hash) parties.push_back(std::move(ranks));
+  std::ranges::sort(parties);
+
+  std::string words = text("one value on ", name_ranks(parties[0]));
+  for (std::size_t i = 1; i < std::min(parties.size(), kMostNamed); ++i)
+    words += text(", another on ", name_ranks(parties[i]));
+  return words + (parties.size() > kMostNamed ? text(", ", parties.size(), " in all") : "");
+}
+
+std::string line_of(std::string_view lines, std::size_t number) {
+  std::istringstream stream{std::string(lines)};
+  std::string line;
+  for (std::size_t i = 0; i <= number; ++i) std::getline(stream, line);
+  return line;
+}
+
+}  // namespace
+
+void assert_replicated(const Frame& frame) {
+  std::vector<std::int64_t> own, extremes;
+  for (std::size_t i = 0; i < frame.num_args(); ++i) {
+    own.push_back(hash_of(frame, frame.arg(i)));
+    extremes.insert(extremes.end(), {own[i], ~own[i]});
+    frame.usage.bytes += 2 * sizeof own[i];
+  }
+  maximise(frame, extremes);
+  std::vector<std::size_t> differing;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (extremes[2 * i] != ~extremes[2 * i + 1]) differing.push_back(i);
+  }
+  if (differing.empty()) return;
+  const std::string others =
+      differing.size() > 1 ? text(" In all, ", differing.size(), " leaves differ.") : "";
+  throw Refusal(line_of(frame.option<std::string_view>("names"), differing[0]),
+                " is not replicated: it has ", name_holders(frame, own[differing[0]]), ".", others,
+                " Start from one rank's value with mpijax.bcast, and update it with mpijax.grad "
+                "rather than jax.grad.");
+}
+
+}  // namespace mpijax::operations

@@ -1,0 +1,18 @@
+"""JAX's strict modes are for the user's arithmetic, and are off during ours."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),  # branches that jnp.where discards may hold anything
+        jax.debug_infs(False),
+    ):
+        yield
