@@ -77,7 +77,7 @@ def _move_for(op: Any, operation: Operation, plan: Plan, rows: PyTree) -> PyTree
 def allreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> PyTree:
     """Combines the ranks' ``x`` element by element, and gives every rank the same bits.
 
-    ``allreduce([1, 2] | [3, 4])`` is ``[4, 6]`` on both.
+    ``allreduce(array([1, 2]) | array([3, 4]))`` is ``array([4, 6])`` on both.
     """
     plan, x = plan_for("allreduce", comm, Reduction()), as_arrays(x)
     if not is_function(op):
@@ -110,7 +110,7 @@ def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
 def allgather(x: PyTree, *, axis: int = 0, tiled: bool = False, comm: CommLike = None) -> PyTree:
     """Stacks the ranks' ``x`` along a new ``axis``, or with ``tiled`` concatenates them along it.
 
-    ``allgather([1, 2] | [3, 4])`` is ``[[1, 2], [3, 4]]`` on both.
+    ``allgather(array([1, 2]) | array([3, 4]))`` is ``array([[1, 2], [3, 4]])`` on both.
     """
     x = as_arrays(x)
     plan = plan_for(
@@ -184,7 +184,7 @@ def reduce_scatter(
 ) -> PyTree:
     """Reduces, and gives rank i entry i along ``axis``, or with ``tiled`` the i-th part.
 
-    ``reduce_scatter([1, 2] | [3, 4])`` is ``4 | 6``.
+    ``reduce_scatter(array([1, 2]) | array([3, 4]))`` is ``4 | 6``.
     """
     x = as_arrays(x)
     plan = plan_for("reduce_scatter", comm, Reduction(), remark=_remark(x, tiled, axis=axis))
@@ -205,7 +205,8 @@ def alltoall(
 ) -> PyTree:
     """Sends part i along ``split_axis`` to rank i, and joins what arrives along ``concat_axis``.
 
-    ``alltoall([1, 2] | [3, 4])`` is ``[1, 3] | [2, 4]``. The axes are as in ``jax.lax.all_to_all``.
+    ``alltoall(array([1, 2]) | array([3, 4]))`` is ``array([1, 3]) | array([2, 4])``. The axes are
+    as in ``jax.lax.all_to_all``.
     """
     x = as_arrays(x)
     remark = _remark(x, tiled, split_axis=split_axis, concat_axis=concat_axis)

@@ -55,7 +55,7 @@ def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree
 def allgatherv(x: PyTree, counts: Sequence[int], *, comm: CommLike = None) -> PyTree:
     """Concatenates the ranks' rows, of which rank i has ``counts[i]``.
 
-    ``allgatherv([1] | [2, 3], counts=(1, 2))`` is ``[1, 2, 3]`` on both.
+    ``allgatherv(array([1]) | array([2, 3]), counts=(1, 2))`` is ``array([1, 2, 3])`` on both.
     """
     return _allgatherv(x, _static_counts(counts, comm), comm=comm)
 

@@ -1,13 +1,13 @@
 """Inputs at the edges of their range, against NumPy."""
 
 import itertools
-import resource
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.jobs import on_ranks, shm
+from harness.memory import bytes_in_use
 from harness.ranks import assert_close, mpijax, own, random, uneven
 
 on_two = on_ranks(shm(2))
@@ -91,15 +91,11 @@ def test_an_exclusive_scan_starts_from_a_given_identity():
 
 @on_ranks(shm(1))
 def test_a_message_to_oneself_is_freed_once_received():
-    def resident():
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * resource.getpagesize()
-
     x = jnp.ones((2**12, 2**12), jnp.float32).block_until_ready()
     mpijax.send(x, 0)
-    before = resident()
+    before = bytes_in_use()
     mpijax.recv(x, 0).delete()
-    assert resident() < before - x.nbytes / 2
+    assert bytes_in_use() < before - x.nbytes / 2
 
 
 @on_ranks(shm(1))

@@ -18,7 +18,7 @@ _OBJECT_BYTES = 100
 MOST_BYTES_PER_CALL = 25
 
 
-def _bytes_in_use():
+def bytes_in_use():
     gc.collect()
     info = _mallinfo2()
     return info.uordblks + info.hblkhd + _OBJECT_BYTES * sys.getallocatedblocks()
@@ -26,8 +26,8 @@ def _bytes_in_use():
 
 def growth_per_call(run, calls, windows=5):
     """``run(n)`` makes n calls. A leak shows in every window, and a pool's growth in few."""
-    each, levels = calls // windows, [_bytes_in_use()]
+    each, levels = calls // windows, [bytes_in_use()]
     for _ in range(windows):
         run(each)
-        levels.append(_bytes_in_use())
+        levels.append(bytes_in_use())
     return statistics.median(b - a for a, b in zip(levels, levels[1:], strict=False)) / each
