@@ -14,7 +14,8 @@ def blocks(page, language):
 def test_every_python_snippet_runs_and_the_reference_is_current(tmp_path):
     """A page's snippets continue one another, after the first one of the page on operations."""
     start = blocks(ROOT / "docs/operations.md", "python")[0]
-    pages = sorted(PAGES, key=lambda page: page.name != "gpu.md")  # before JAX starts
+    pages = [page for page in PAGES if page.name != "neighbours.md"]  # see test_neighbours.py
+    pages.sort(key=lambda page: page.name != "gpu.md")  # before JAX starts
     sources = {str(page): start + "".join(blocks(page, "python")) for page in pages}
     script = f"""
         import pathlib, runpy
