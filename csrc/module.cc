@@ -42,6 +42,7 @@ NB_MODULE(_native, m) {
 
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
   m.def("set_eager_site", &set_eager_site, "site"_a);
+  m.def("take_has_run_here", &take_has_run_here);
   m.def("failures", &failures);
   m.def("ffi_version", &ffi_version);
   m.def("instruction_set", &instruction_set);

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.jobs import on_ranks, shm
-from harness.ranks import assert_close, compilations, mpijax
+from harness.ranks import MPI, assert_close, compilations, mpijax
 
 on_two = on_ranks(shm(2))
 
@@ -66,6 +66,19 @@ def test_mixed_calls_without_results_keep_program_order():
             ways[rng.integers(3)](float(number), matrices[rng.integers(2)])
     else:
         assert [float(mpijax.recv(0.0, 0)) for _ in range(300)] == list(range(300))
+
+
+@on_two
+def test_a_step_that_takes_the_last_ones_result_does_not_wait_for_it():
+    step = mpijax.jit(lambda matrix: mpijax.allreduce(matrix @ matrix, "mean"))
+    matrix = step(jnp.eye(200)).block_until_ready()
+    if mpijax.rank() == 1:  # which joins in only once rank 0 has queued all its steps
+        MPI.COMM_WORLD.Barrier()
+    for _ in range(3):
+        matrix = step(matrix)
+    if mpijax.rank() == 0:
+        MPI.COMM_WORLD.Barrier()
+    assert_close(matrix, np.eye(200))
 
 
 @on_two

@@ -122,6 +122,38 @@ def test_a_failure_that_nobody_looks_at_is_noticed_before_the_next_program():
 
 
 @on_ranks(shm(2))
+def test_steps_that_are_queued_behind_a_failure_fail_too():
+    def step(matrix):
+        return mpijax.allreduce(matrix @ matrix, "mean")
+
+    good = mpijax.jit(step)
+    bad = mpijax.jit(lambda matrix: step(matrix + needing_128_tebibytes(matrix[0, 0])))
+    matrix = good(jnp.eye(200))
+    for program in (good, own(bad, good), good, good):
+        with contextlib.suppress(RuntimeError, ValueError):
+            matrix = program(matrix)
+    with pytest.raises((RuntimeError, ValueError), match="(?i)memory|out of step"):
+        good(jnp.eye(200)).block_until_ready()
+    check_recovery()
+
+
+@on_ranks(shm(2))
+def test_a_short_program_that_fails_half_way_is_noticed():
+    @mpijax.jit
+    def step(x, peer):
+        x = mpijax.allreduce(x)
+        mpijax.send(1, peer)
+        return mpijax.allreduce(x)
+
+    step(1.0, MPI.PROC_NULL)
+    with contextlib.suppress(RuntimeError):
+        step(1.0, own(9, MPI.PROC_NULL))
+    with pytest.raises(RuntimeError, match="out of step"):
+        step(1.0, MPI.PROC_NULL).block_until_ready()
+    check_recovery()
+
+
+@on_ranks(shm(2))
 def test_other_communicators_are_not_concerned():
     with mpijax.world().dup() as comm:
         if mpijax.rank() == 0:

@@ -1,6 +1,7 @@
 #include "handlers/targets.h"
 
 #include <optional>
+#include <utility>
 
 #include "handlers/operations.h"
 #include "runtime/registry.h"
@@ -12,6 +13,7 @@ using Operation = void (*)(const Frame&);
 
 std::string eager_site;
 std::atomic<std::uint64_t> failed{0};
+thread_local bool has_run_here = false;
 
 enum Header { kCommunicator, kLayout, kSignature, kHeaderSize };
 
@@ -20,6 +22,7 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
                    ffi::RemainingRets results, Integers header, Integers operators,
                    ffi::Dictionary options, std::string_view what, std::string_view site) {
   if (site.empty()) site = eager_site;
+  has_run_here = true;
   try {
     require(header.size() == kHeaderSize, "a header");
     const auto comm = registry::find(header[kCommunicator]);
@@ -89,6 +92,8 @@ std::map<std::string, void*> targets(bool cuda) {
 }
 
 void set_eager_site(std::string site) { eager_site = std::move(site); }
+
+bool take_has_run_here() { return std::exchange(has_run_here, false); }
 
 std::uint64_t failures() { return failed; }
 

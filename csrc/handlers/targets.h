@@ -13,6 +13,9 @@ std::map<std::string, void*> targets(bool cuda);
 // An eager call's program holds no source line. It runs alone, and Python gives the line first.
 void set_eager_site(std::string site);
 
+// Whether a call has run on this thread since it last asked.
+bool take_has_run_here();
+
 // How many calls have failed.
 std::uint64_t failures();
 

@@ -1,7 +1,6 @@
 """JAX's private names that have no public counterpart, and the effect that is made of them."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,13 +87,14 @@ def keep_with_program(ctx: Any, use: Use) -> None:
     ctx.module_context.add_keepalive(use)
 
 
-def reports_nan(error: BaseException | None) -> bool:
+def reports_nan(error: BaseException) -> bool:
     """Whether it is what ``jax_debug_nans`` raises internally, before it runs a function again."""
     return type(error).__name__ == "InternalFloatingPointError"
 
 
-def check_not_rerunning() -> None:
-    if (error := sys.exception()) and reports_nan(error):
+def check_not_rerunning(error: BaseException) -> None:
+    """``error`` is the exception that is being handled."""
+    if reports_nan(error):
         raise FloatingPointError(
             f"invalid value ({getattr(error, 'ty', 'nan')}) in the result of a function that "
             "communicates. mpijax does not let JAX run it again to find the operation, since the "

@@ -35,7 +35,7 @@ def site() -> str:
 
 
 def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[..., Any]:
-    def program(arguments: dict[str, Any]) -> Any:
+    def program(**arguments: Any) -> Any:
         previous = _tracing_eager_call.set(True)
         try:
             with lenient():
@@ -51,8 +51,10 @@ def run_now(
     function: Callable[..., Any], comm: Comm, static: dict[str, Any], arguments: Any, line: str
 ) -> Any:
     """Runs ``function(**arguments, **static)`` to its end, compiled once for each shape."""
-    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        with jax.disable_jit(False):
+    # The user's modes must neither unroll our program nor refuse its peers and tags.
+    modes: Any = jax.config
+    if modes.jax_disable_jit or modes.jax_transfer_guard_host_to_device not in (None, "allow"):
+        with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
             return run_now(function, comm, static, arguments, line)
     key = (function, *static.items(), *map(type, static.values()))
     program = comm._programs.get(key)
@@ -63,7 +65,7 @@ def run_now(
     queue.take_turn()
     _native.set_eager_site(line)
     try:
-        result = dispatch(program, arguments)
+        result = dispatch(program, (), arguments)
     except TypeError:
         for name, value in arguments.items():
             leaves.check_arrays(value, name)
@@ -72,22 +74,14 @@ def run_now(
     return result
 
 
-def _run_on_numpy(
-    function: Callable[..., Any],
-    comm: Comm,
-    static: dict[str, Any],
-    arguments: Any,
-    hosted: list[Any],
+def _run_with_care(
+    function: Callable[..., Any], comm: Comm, static: dict[str, Any], arguments: Any
 ) -> Any:
-    if any(leaf.itemsize == 8 for leaf in hosted):
-        for name, value in arguments.items():
-            leaves.check_integers_fit(value, name)
-    with jax.transfer_guard_host_to_device("allow"):  # peers and tags come this way
-        if not any(leaf.itemsize == 0 for leaf in hosted):
-            return run_now(function, comm, static, arguments, call_sites.caller())
-        return float0.restore(
-            run_now(function, comm, static, float0.hide(arguments), call_sites.caller())
-        )
+    """For NumPy's 64-bit integers, which may not fit, and for float0."""
+    line = call_sites.caller()
+    for name, value in arguments.items():
+        leaves.check_integers_fit(value, name)
+    return float0.restore(run_now(function, comm, static, float0.hide(arguments), line))
 
 
 def _is_hashable(*values: Any) -> bool:
@@ -137,18 +131,18 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
         ]
 
         def run(args: Any, kwargs: Any) -> Any:
-            if len(args) > len(positional) or not names.issuperset(kwargs):
+            arguments = dict(zip(positional, args, strict=False), **kwargs)
+            if len(arguments) != len(args) + len(kwargs) or not names.issuperset(kwargs):
                 return function(*args, **kwargs)  # for Python's own error
-            arguments = dict(**dict(zip(positional, args, strict=False)), **kwargs)
-            static = {name: arguments.pop(name) for name in static_names if name in arguments}
-            comm = static["comm"] = resolve(arguments.pop("comm", None))
-            if not _is_hashable(*static.values()):  # then each primitive is compiled on its own
-                return _trace(function, args, kwargs)
-            hosted = [
-                leaf for leaf in jax.tree_util.tree_leaves(arguments) if isinstance(leaf, NUMPY)
-            ]
-            if hosted:
-                return _run_on_numpy(function, comm, static, arguments, hosted)
+            static: dict[str, Any] = {"comm": (comm := resolve(arguments.pop("comm", None)))}
+            for name in static_names:
+                if name in arguments:
+                    static[name] = arguments.pop(name)
+            if len(static) > 1 and not _is_hashable(*static.values()):
+                return _trace(function, args, kwargs)  # each primitive is compiled on its own
+            for leaf in jax.tree_util.tree_leaves(arguments):
+                if isinstance(leaf, NUMPY) and leaf.dtype.char in "lLqQV":
+                    return _run_with_care(function, comm, static, arguments)
             return run_now(function, comm, static, arguments, call_sites.caller())
 
         @functools.wraps(function)

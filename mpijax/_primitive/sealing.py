@@ -59,15 +59,19 @@ class _Opaque:
 
 
 def seal(
-    function: Callable[..., Any], if_it_communicates: Callable[[], None] = lambda: None
+    function: Callable[..., Any], if_it_communicates: Callable[[bool], None] = lambda _: None
 ) -> Callable[..., Any]:
+    """``if_it_communicates`` learns whether the program uses all its arguments."""
+
     @functools.wraps(function)
     def sealed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
         uses = frozenset(effect for effect in traced.effects if isinstance(effect, Use))
         marker: queue.Marker | None = None
         if set(traced.effects) == {EFFECT, *uses}:
-            if_it_communicates()
+            used = set(map(id, traced.consts))
+            inputs = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array)]
+            if_it_communicates(used.issuperset(map(id, inputs)))
             *results, done = _sealed.bind(*traced.consts, jaxpr=_Opaque(traced.jaxpr))
             marker = {uses: done}
         else:  # It does not communicate, or has other effects that need JAX's tokens anyway.
@@ -77,11 +81,13 @@ def seal(
     return sealed
 
 
-def dispatch(program: Any, /, *args: Any, **kwargs: Any) -> Any:
+def dispatch(
+    program: Any, args: tuple[Any, ...], kwargs: dict[str, Any], joins: bool = False
+) -> Any:
     # A sharded program may set its mesh for good, and still call us on its local shards.
     if queue.untracked and jax.sharding.get_abstract_mesh().size > 1:
         with jax.set_mesh(None):
-            return dispatch(program, *args, **kwargs)
+            return dispatch(program, args, kwargs, joins)
     try:
         result, marker = program(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
@@ -97,6 +103,8 @@ def dispatch(program: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
     if marker is not None:
         queue.dispatched(marker)
+        if joins:
+            queue.joined(result)
     return result
 
 
@@ -110,22 +118,24 @@ class Jitted:
             options = options | {"out_shardings": (options["out_shardings"], None)}
         self._fast: Any = jax.jit(seal(function, self._found_to_communicate), **options)
         self._may_communicate = False
+        self._uses_all_arguments = True
 
-    def _found_to_communicate(self) -> None:
+    def _found_to_communicate(self, uses_all_arguments: bool) -> None:
         """Called while tracing, which comes before the first run."""
         self._may_communicate = True
-        queue.take_turn()
+        self._uses_all_arguments &= uses_all_arguments
+        queue.join(())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():  # the outer program must see the effect
             return self._plain(*args, **kwargs)
         if self._may_communicate:
             try:
-                queue.take_turn()
+                queue.join((args, kwargs) if self._uses_all_arguments else ())
             except queue.Taken:
                 if self._fast.eval_shape(*args, **kwargs)[1] is not None:  # with these arguments
                     raise
-        return dispatch(self._fast, *args, **kwargs)
+        return dispatch(self._fast, args, kwargs, True)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

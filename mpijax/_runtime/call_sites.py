@@ -14,4 +14,4 @@ def caller() -> str:
         frame = frame.f_back
     if frame is None:
         return "an unknown line"
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"

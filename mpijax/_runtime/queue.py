@@ -1,13 +1,17 @@
 """Tracks the calls that JAX has dispatched and may not have run yet.
 
-A program that communicates is dispatched only when the last one has finished. Had that one failed,
-the new one's calls would otherwise take the place of those that were lost. Calls from two threads
-have no order that the ranks could agree on, so one thread at a time owns the queue.
+A device runs one thread's programs in order, but goes on after one has failed, and the next one's
+calls would take the place of those that were lost. So a program waits for the last one, unless it
+is sure to fail if that does. Calls from two threads have no order that the ranks could agree on, so
+one thread at a time owns the queue.
 """
 
 import contextlib
+import functools
 import logging
+import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +25,12 @@ from . import lapses
 # One entry: a program's uses, and a token or an array that is ready when the program is.
 Marker = dict[frozenset[Use], Any]
 
+_LONGEST = 32
+
 _log = logging.getLogger("mpijax")
 _markers: list[Marker] = []
+# Of the last program, if another may queue behind it: no results if it is known to have succeeded.
+_last_results: list[weakref.ref[Any]] | None = None
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 _closed = ""
@@ -75,32 +83,29 @@ def release() -> None:
 dispatched = _markers.append
 
 
-def _failure_of(marker: Marker) -> Exception | None:
-    ((uses, array),) = marker.items()
-    try:
-        array.block_until_ready()
-    except jax.errors.JaxRuntimeError as error:
-        _note_failure(uses, error)
-        return error
-    return None
-
-
 def _note_failure(uses: frozenset[Use], error: Exception) -> None:
     private.forget_failed_tokens()
     lapses.note(uses, error)
 
 
-def _report(failure: Exception | None) -> None:
-    if failure:  # the call may have had no results, or nobody may have looked at them
-        _log.warning("An earlier call failed: %s", failure)
+def _report(failure: Exception) -> None:
+    """The call may have had no results, or nobody may have looked at them."""
+    _log.warning("An earlier call failed: %s", failure)
 
 
 def _wait() -> Exception | None:
     """Waits for the queued calls, and gives the failure of the last one."""
-    failure = None
+    global _last_results
+    failure = _last_results = None
     while _markers:
-        _report(failure)
-        failure = _failure_of(_markers[0])
+        if failure:
+            _report(failure)
+        for uses, array in _markers[0].items():
+            try:
+                array.block_until_ready()
+                failure = None
+            except jax.errors.JaxRuntimeError as error:
+                _note_failure(uses, failure := error)
         del _markers[:1]
     return failure
 
@@ -113,8 +118,8 @@ def finish() -> None:
 
 def drain() -> None:
     """Waits for the queued calls. One that failed raises through its results, not here."""
-    if _markers:
-        _report(_wait())
+    if failure := _wait():
+        _report(failure)
 
 
 def track_all() -> None:
@@ -139,10 +144,50 @@ def give_up() -> None:
 
 def take_turn() -> None:
     """Before a program that communicates is dispatched."""
-    private.check_not_rerunning()
-    claim()
-    if _markers:
-        _report(_wait())
+    if error := sys.exception():
+        private.check_not_rerunning(error)
+    if threading.current_thread() is not _owner:
+        claim()
+    if _markers and (failure := _wait()):
+        _report(failure)
+
+
+@functools.cache
+def _has_one_device() -> bool:
+    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+
+
+def _takes_any(inputs: Any, results: list[weakref.ref[Any]]) -> bool:
+    taken = set(map(id, jax.tree_util.tree_leaves(inputs)))
+    return any((alive := result()) is not None and id(alive) in taken for result in results)
+
+
+def join(inputs: Any) -> None:
+    """Like ``take_turn``, for a program that needs these inputs and is followed by ``joined``."""
+    global _last_results
+    last = _last_results
+    if (
+        last is None
+        or len(_markers) >= _LONGEST
+        or threading.current_thread() is not _owner
+        or sys.exception()
+        or (last and not _takes_any(inputs, last))
+    ):
+        take_turn()
+        _native.take_has_run_here()
+    _last_results = None
+
+
+def joined(results: Any) -> None:
+    global _last_results
+    if not _has_one_device():
+        return
+    if _native.take_has_run_here():  # XLA ran it on this thread, and would have raised
+        _last_results = []
+    else:
+        leaves = jax.tree_util.tree_leaves(results)
+        ends = [leaf for leaf in leaves[:4] + leaves[-4:] if isinstance(leaf, jax.Array)]
+        _last_results = [*map(weakref.ref, ends)] or None
 
 
 def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callable[[], Any]) -> Any:
