@@ -21,7 +21,7 @@ from ._primitive.eager import public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
 from ._summaries.records import Axes, BoundedCount, FirstMax
-from ._summaries.samples import Axis, Samples, samples_of, summarise
+from ._summaries.samples import Axis, Samples, axis_remark, samples_of, summarise
 from .comm import CommLike
 
 
@@ -67,9 +67,8 @@ def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: An
 def _extreme(op: str, samples: PyTree, comm: CommLike) -> PyTree:
     masked = jax.tree.map(lambda s: s.masked(s.x, operators.identity(op, s.x.dtype)), samples)
     axes = tuple(s.axes for s in jax.tree.leaves(samples))
-    return jax.tree.map(
-        Samples.shaped, samples, _extremes(plan_for(op, comm, reducing.Reduction()), axes, masked)
-    )
+    plan = plan_for(op, comm, reducing.Reduction(), remark=axis_remark(samples))
+    return jax.tree.map(Samples.shaped, samples, _extremes(plan, axes, masked))
 
 
 @public("axis", "keepdims")

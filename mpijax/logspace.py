@@ -10,7 +10,8 @@ from ._arrays.leaves import PyTree, as_arrays, float_dtype, widened
 from ._primitive.eager import public
 from ._summaries.merging import merge
 from ._summaries.records import LogSum, LogSumResult
-from ._summaries.samples import Axis, Samples, per_leaf, samples_of, summarise
+from ._summaries.samples import Axis, Samples, axis_remark, per_leaf, samples_of, summarise
+from ._summaries.scaling import quotient
 from .comm import CommLike
 
 
@@ -26,10 +27,10 @@ def _log_abs_and_sign(result: LogSumResult) -> tuple[Array, Array]:
     empty = top + rest == 0
     total = jnp.where(empty, 1, top + rest)
     small = jnp.abs(rest) < jnp.abs(top) / 2
-    ratio = jnp.where(small, rest, 0) / jnp.where(small, top, 1)
+    ratio = quotient(jnp.where(small, rest, 0), jnp.where(small, top, 1))
     log_abs = jnp.log(jnp.abs(jnp.where(small, top, total))) + jnp.log1p(ratio).real
     log_abs = jax.lax.optimization_barrier(log_abs)  # one kernel for both logarithms
-    sign = total / jnp.abs(total) if jnp.iscomplexobj(total) else jnp.sign(total)
+    sign = quotient(total, jnp.abs(total)) if jnp.iscomplexobj(total) else jnp.sign(total)
     return jnp.where(empty, -jnp.inf, log_abs), jnp.where(empty, 0, sign)
 
 
@@ -76,7 +77,9 @@ def logsumexp(
         jax.tree.unflatten(structure, [a for a, _ in pairs]), axis, where, keepdims
     )
     factors = jax.tree.unflatten(structure, [b for _, b in pairs])
-    merged = merge("logsumexp", comm, jax.tree.map(_log_sum, samples, factors))
+    merged = merge(
+        "logsumexp", comm, jax.tree.map(_log_sum, samples, factors), axis_remark(samples)
+    )
 
     def logarithm(s: Samples, result: LogSumResult) -> Array:
         dtype = float_dtype(s.x.dtype)
@@ -113,7 +116,8 @@ def _normalise(name: str, a: PyTree, axis: Axis, where: PyTree, comm: CommLike) 
         # Subtracting the shift first keeps the digits of large entries.
         gap = s.masked(widened(s.x) - jnp.expand_dims(result.shift, s.axes), 0)
         if name == "softmax":
-            total = s.masked(jnp.expand_dims(result.top + result.rest, s.axes), 1)
+            total = jnp.where(result.shift == jnp.inf, jnp.nan, result.top + result.rest)
+            total = s.masked(jnp.expand_dims(total, s.axes), 1)
             return s.masked(jnp.exp(gap) / total, 0).astype(float_dtype(s.x.dtype))
         logs = gap - jnp.expand_dims(log_total(result), s.axes)
         return s.masked(logs, -jnp.inf).astype(float_dtype(s.x.dtype))

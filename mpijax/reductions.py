@@ -12,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._arrays.leaves import PyTree, float_dtype, is_inexact, widened
+from ._arrays.leaves import PyTree, as_arrays, float_dtype, is_inexact, widened
 from ._ops import reduce as reducing
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
-from ._summaries.records import Spread, SpreadResult, Total
-from ._summaries.samples import Axis, Samples, per_leaf, samples_of, summarise
+from ._summaries.records import ScaledResult, Total, WeightedSum
+from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
+from ._summaries.scaling import scaled, times
+from ._summaries.spread import Spread, SpreadResult
 from .comm import CommLike
 
 
@@ -31,7 +33,7 @@ def sum(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The sum of all ranks' entries. ``sum([1] | [2, 6])`` is 9."""
+    """The sum of all ranks' entries. ``sum(jnp.array([1]) | jnp.array([2, 6]))`` is 9."""
 
     def summary(s: Samples) -> Total:
         values = widened(s.x) if is_inexact(s.x) else s.x
@@ -52,7 +54,10 @@ def mean(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The mean of all ranks' entries. ``mean([1] | [2, 6])`` is 3, not the mean of the means."""
+    """The mean of all ranks' entries, which is not the mean of the ranks' means.
+
+    ``mean(jnp.array([1]) | jnp.array([2, 6]))`` is 3.
+    """
 
     def summary(s: Samples) -> Any:
         return Total(jnp.sum(s.masked(widened(s.x), 0), s.axes)), s.count()
@@ -61,21 +66,29 @@ def mean(
         total, count = merged
         return (total / count.astype(total.real.dtype)).astype(float_dtype(s.x.dtype))
 
-    return summarise("mean", comm, samples_of(x, axis, where, keepdims), summary, finish)
+    samples = samples_of(x, axis, where, keepdims)
+    return summarise("mean", comm, samples, summary, finish, quotients=True)
 
 
-def _spread(s: Samples) -> Spread:
-    x = s.masked(widened(s.x), 0)
-    return Spread(x, s.axes, None if s.where is None else s.where.astype(x.real.dtype))
+def _correction(weight: Array, lost: Array) -> Array:
+    """From the variance with ddof 0 to the one with less weight."""
+    freedom = weight - lost.astype(weight.dtype)
+    return jnp.where(freedom > 0, weight / freedom, jnp.nan)
 
 
-def _variance(spread: SpreadResult, ddof: Any) -> Array:
-    freedom = spread.weight - ddof
-    return jnp.where(freedom > 0, spread.variance * (spread.weight / freedom), jnp.nan)
+def _dispersion(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree:
+    ddof = as_real(ddof, "ddof")
 
+    def summary(s: Samples) -> Spread:
+        x = s.masked(widened(s.x), 0)
+        return Spread(x, s.axes, None if s.where is None else s.where.astype(x.real.dtype))
 
-def _real_like(s: Samples, result: Array) -> Array:
-    return result.astype(jnp.finfo(float_dtype(s.x.dtype)).dtype)
+    def finish(s: Samples, spread: SpreadResult) -> Array:
+        factor = _correction(spread.weight, ddof)
+        result = spread.root(factor) if name == "std" else spread.variance * factor
+        return result.astype(jnp.finfo(float_dtype(s.x.dtype)).dtype)
+
+    return summarise(name, comm, samples, summary, finish, agreed=("ddof", ddof))
 
 
 @public("axis", "keepdims")
@@ -89,8 +102,7 @@ def var(
     comm: CommLike = None,
 ) -> PyTree:
     """The variance of all ranks' entries, merged from each rank's count, mean and variance."""
-    samples = samples_of(x, axis, where, keepdims)
-    return summarise("var", comm, samples, _spread, lambda s, m: _real_like(s, _variance(m, ddof)))
+    return _dispersion("var", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
 @public("axis", "keepdims")
@@ -104,10 +116,7 @@ def std(
     comm: CommLike = None,
 ) -> PyTree:
     """The square root of ``var``."""
-    samples = samples_of(x, axis, where, keepdims)
-    return summarise(
-        "std", comm, samples, _spread, lambda s, m: _real_like(s, jnp.sqrt(_variance(m, ddof)))
-    )
+    return _dispersion("std", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
 @public("axis", "keepdims")
@@ -130,7 +139,7 @@ def prod(
     samples = samples_of(x, axis, where, keepdims)
     products = reducing.reduce_with(
         reducing.allreduce,
-        plan_for("prod", comm, reducing.Reduction()),
+        plan_for("prod", comm, reducing.Reduction(), remark=axis_remark(samples)),
         jax.tree.map(local, samples),
         "prod",
     )
@@ -202,16 +211,20 @@ def average(
     if weights is None:
         return mean(x, axis, comm=comm)
 
-    def summary(s: Samples) -> list[Total]:
-        w = widened(s.weights)
-        return [Total(jnp.sum(widened(s.x) * w, s.axes)), Total(jnp.sum(w, s.axes))]
+    def summary(s: Samples) -> list[WeightedSum]:
+        values, w = widened(s.x), widened(s.weights)
+        dtype = jnp.result_type(values, w)
+        w = w.astype(dtype if jnp.iscomplexobj(w) else jnp.finfo(dtype).dtype)
+        return [
+            WeightedSum.of(each, w, s.axes) for each in (values.astype(dtype), jnp.ones_like(w))
+        ]
 
-    def finish(s: Samples, totals: list[Array]) -> Array:
-        return (totals[0] / totals[1]).astype(float_dtype(jnp.result_type(s.x, s.weights)))
+    def finish(s: Samples, sums: list[ScaledResult]) -> Array:
+        total, divisor = (each.value for each in sums)  # they have the same exponent
+        return (total / divisor).astype(float_dtype(jnp.result_type(s.x, s.weights)))
 
-    return summarise(
-        "average", comm, _with_weights(samples_of(x, axis), weights, x, axis), summary, finish
-    )
+    samples = _with_weights(samples_of(x, axis), weights, x, axis)
+    return summarise("average", comm, samples, summary, finish, quotients=True)
 
 
 @public()
@@ -220,24 +233,33 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
 
     It is ``np.cov(x, rowvar=False, aweights=weights, ddof=ddof)``. Negative weights give NaN.
     """
+    x, lost = as_arrays(x), as_real(ddof, "ddof")
     for leaf in jax.tree.leaves(x):
         if jnp.ndim(leaf) not in (1, 2):
             raise ValueError(
                 f"mpijax: x has shape {jnp.shape(leaf)}, but must be (samples, variables)"
             )
 
-    def summary(s: Samples) -> tuple[Spread, Total | None]:
+    def summary(s: Samples) -> tuple[Spread, Spread | None]:
         rows = widened(s.x if s.x.ndim == 2 else s.x[:, None])
         if s.weights is None:
             return Spread(rows, (0,), outer=True), None
         if s.weights.size != len(rows):
             raise ValueError(f"mpijax: weights has shape {s.weights.shape}, but must be (samples,)")
+        if jnp.iscomplexobj(s.weights):
+            raise TypeError("mpijax: weights must be real")
         w = s.weights.astype(rows.real.dtype).reshape(len(rows), 1)
-        return Spread(rows, (0,), jnp.where(w >= 0, w, jnp.nan), outer=True), Total(jnp.sum(w * w))
+        w = jnp.where(w >= 0, w, jnp.nan)
+        return Spread(rows, (0,), w, outer=True), Spread(w, (0,), w)
 
     def finish(s: Samples, merged: Any) -> Array:
-        spread, squares = merged
-        lost = ddof if squares is None else ddof * squares / spread.weight
-        return jnp.squeeze(_variance(spread, lost)).astype(float_dtype(s.x.dtype))
+        spread, own = merged
+        if own is None:
+            factor = _correction(spread.weight, lost)
+        else:  # The weighted mean of the weights is sum(w²) / sum(w).
+            each = scaled(own.mean, -own.weight_exponent)
+            factor = _correction(own.scaled_weight, lost.astype(each.dtype) * each)
+        return jnp.squeeze(times(spread.variance, factor[None])).astype(float_dtype(s.x.dtype))
 
-    return summarise("cov", comm, _with_weights(samples_of(x, 0), weights, x, 0), summary, finish)
+    samples = _with_weights(samples_of(x, 0), weights, x, 0)
+    return summarise("cov", comm, samples, summary, finish, remark="", agreed=("ddof", lost))

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "handlers/operations.h"
 
@@ -106,6 +107,16 @@ void check_bounds(const Frame& frame, const Leaf& leaf) {
   }
 }
 
+// Each word of an argument was or-ed beside its complement, so a bit that differs is set in both.
+void check_agreement(const Frame& frame, const Leaf& leaf) {
+  std::vector<std::array<std::uint32_t, 2>> words(leaf.row_bytes / 8);
+  if (words.empty()) return;
+  frame.fetch(words.data(), leaf.out, 8 * words.size());
+  if (std::ranges::none_of(words, [](const auto& pair) { return pair[0] & pair[1]; })) return;
+  throw Refusal("mismatch: the ranks passed different values of ",
+                frame.option<std::string_view>("agreed"), ". Pass the same on all ranks.");
+}
+
 // Exchanges the counts of an alltoallv, and lets all ranks know of any rank's fault.
 struct Traffic {
   Traffic(const Frame& frame, std::size_t num_leaves);
@@ -163,6 +174,9 @@ void allreduce(const Frame& frame) {
   const Collective c = on_arrays(frame, Kind::kAllreduce);
   frame.run(c);
   if (!frame.has_options()) return;
+  for (const Leaf& leaf : c.leaves) {  // first, since a bound may come from such an argument
+    if (leaf.kernel->op == Operator::kAgreed) check_agreement(frame, leaf);
+  }
   for (const Leaf& leaf : c.leaves) {
     if (leaf.kernel->op == Operator::kBoundedCount) check_bounds(frame, leaf);
   }

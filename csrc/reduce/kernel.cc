@@ -31,12 +31,14 @@ class Table {
       at(kOr, element) = at(kOr, kUint8);
     }
     add_summaries<float, double>(kFloat32);
-    add_summaries<double, double>(kFloat64);
+    add_summaries<double, double, long double>(kFloat64);
     add_summaries<std::complex<float>, std::complex<double>>(kComplex64);
-    add_summaries<std::complex<double>, std::complex<double>>(kComplex128);
+    add_summaries<std::complex<double>, std::complex<double>, std::complex<long double>>(
+        kComplex128);
     add_scalar<Record<std::uint32_t, std::uint32_t, 2>, MergeCounts>(kCount, kUint32);
     add_scalar<Record<std::uint32_t, std::uint32_t, 4>, MergeCounts>(kBoundedCount, kUint32)
         .symmetric = false;
+    add_scalar<Plain<std::uint32_t>, Or>(kAgreed, kUint32);
     Kernel& first_max =
         add_scalar<Record<std::uint32_t, std::uint32_t, 8>, MergeFirstMax>(kFirstMax, kUint32);
     first_max.symmetric = first_max.commutative = false;
@@ -120,10 +122,12 @@ class Table {
     add_scalar<Format, LogAddExp>(kLogAddExp, element).symmetric = false;
   }
 
-  template <class T, class Wide>
+  // `Wide` has the range for the square of any `T`.
+  template <class T, class Double, class Wide = Double>
   void add_summaries(Element element) {
-    add_scalar<Record<T, Wide, 3>, MergeLogSums>(kLogSum, element).symmetric = false;
-    add_scalar<Record<T, Wide, 6>, MergeMoments>(kMoments, element).symmetric = false;
+    add_scalar<Record<T, Double, 3>, MergeLogSums>(kLogSum, element).symmetric = false;
+    add_scalar<Record<T, Double, 2>, MergeScaledSums>(kScaledSum, element).symmetric = false;
+    add_scalar<MomentsRecord<T, Wide>, MergeMoments>(kMoments, element).symmetric = false;
   }
 
   Kernel kernels_[kOperators][kElements];

@@ -22,11 +22,13 @@ enum class Operator {
   kMoments,
   kFirstMax,
   kBoundedCount,
+  kScaledSum,
+  kAgreed,
 };
 
 inline constexpr const char* kOperatorNames[] = {
-    "sum", "mean", "prod",  "max",    "min",     "logaddexp", "band",
-    "bor", "bxor", "count", "logsum", "moments", "first_max", "bounded_count"};
+    "sum",  "mean",  "prod",   "max",     "min",       "logaddexp",     "band",       "bor",
+    "bxor", "count", "logsum", "moments", "first_max", "bounded_count", "scaled_sum", "agreed"};
 
 enum class Element {
   kBool,

@@ -1,5 +1,5 @@
 // Records that summarise samples, and how two of them merge. Python builds them along the last
-// axis of an array (mpijax/_summaries/records.py). They are merged in double precision.
+// axis of an array (mpijax/_summaries/). They are merged in double precision or better.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <cmath>
 #include <complex>
 #include <cstdint>
+#include <limits>
 
 namespace mpijax {
 
@@ -69,33 +70,88 @@ struct MergeLogSums {
   }
 };
 
+// value * 2^exponent, for an exponent that is a field of a record.
+template <class T>
+T scaled(T value, T exponent) {
+  using Real = decltype(std::real(value));
+  if (exponent == T{}) return value;
+  return value * std::ldexp(Real{1}, static_cast<int>(std::real(exponent)));
+}
+
+// (exponent, value) stands for value * 2^exponent. The larger exponent is kept, whatever the
+// values.
+struct MergeScaledSums {
+  template <class R>
+  static R apply(R a, R b) {
+    if (std::real(b[0]) > std::real(a[0])) std::swap(a, b);
+    // An infinite value would turn into NaN if its factor underflowed.
+    b[0] = std::max<double>(std::real(b[0] - a[0]), std::numeric_limits<double>::min_exponent);
+    return {a[0], a[1] + scaled(b[1], b[0])};
+  }
+};
+
+// The six fields of MergeMoments, then binary exponents for the weight and the last moment, which
+// may lie outside the range of T.
+template <class T, class WideT>
+struct MomentsRecord {
+  using Stored = std::array<T, 8>;
+  using Wide = std::array<WideT, 6>;
+
+  static Wide load(const Stored& r) {
+    return {r[0], r[1], scaled<WideT>(r[2], r[6]), r[3], r[4], scaled<WideT>(r[5], r[7])};
+  }
+
+  static Stored store(const Wide& r) {
+    const WideT weight = exponent_of(r[2]), moment = exponent_of(r[5]);
+    return {T(r[0]),   T(r[1]),  T(scaled(r[2], -weight)),
+            T(r[3]),   T(r[4]),  T(scaled(r[5], -moment)),
+            T(weight), T(moment)};
+  }
+
+  static WideT exponent_of(WideT value) {
+    const auto size = std::abs(std::real(value)) + std::abs(std::imag(value));
+    return static_cast<decltype(size)>(std::isnormal(size) ? std::ilogb(size) : 0);
+  }
+};
+
 // (weight shift, value shift, weight, mean of x, mean of y, mean of centred x * conj(centred y)).
 // The weight is in units of exp(weight shift), and x and y are in units of exp(value shift).
 struct MergeMoments {
-  static double conjugate(double value) { return value; }
-  static std::complex<double> conjugate(std::complex<double> value) { return std::conj(value); }
+  template <class T>
+  static T conjugate(T value) {
+    return value;
+  }
+  template <class T>
+  static std::complex<T> conjugate(std::complex<T> value) {
+    return std::conj(value);
+  }
 
-  template <class R>
-  static R in_units(const R& r, double weight_shift, double value_shift) {
-    const double weight = rescale(std::real(r[0]), weight_shift);
-    const double value = rescale(std::real(r[1]), value_shift);
+  template <class R, class Real>
+  static R in_units(const R& r, Real weight_shift, Real value_shift) {
+    const Real weight = rescale(std::real(r[0]), weight_shift);
+    const Real value = rescale(std::real(r[1]), value_shift);
     return {weight_shift, value_shift,  r[2] * weight,
             r[3] * value, r[4] * value, r[5] * value * value};
   }
 
   template <class R>
   static R apply(R a, R b) {
-    if (b[2] == 0.0) return a;
-    if (a[2] == 0.0) return b;
-    const double weight_shift = std::max(std::real(a[0]), std::real(b[0]));
-    const double value_shift = std::max(std::real(a[1]), std::real(b[1]));
+    using Real = decltype(std::real(a[0]));
+    if (a[2] == Real{0}) std::swap(a, b);
+    if (b[2] == Real{0}) {  // a NaN counts without any weight, as it does within a rank
+      for (int i : {3, 4, 5}) a[i] += Real{0} * b[i];
+      return a;
+    }
+    const Real weight_shift = std::max(std::real(a[0]), std::real(b[0]));
+    const Real value_shift = std::max(std::real(a[1]), std::real(b[1]));
     a = in_units(a, weight_shift, value_shift);
     b = in_units(b, weight_shift, value_shift);
     if (std::real(b[2]) > std::real(a[2])) std::swap(a, b);  // step from the heavier mean
-    const double weight = std::real(a[2]) + std::real(b[2]);
-    const double share = std::real(b[2]) / weight;
+    const Real weight = std::real(a[2]) + std::real(b[2]);
+    const Real share = std::real(b[2]) / weight;
     const auto step = [share](auto from, auto to) {
-      return std::isfinite(std::abs(from)) ? from + share * (to - from) : from + to;
+      const bool finite = std::isfinite(std::real(from)) && std::isfinite(std::imag(from));
+      return finite ? from + share * (to - from) : from + to;
     };
     const auto between = share * (1 - share) * (b[3] - a[3]) * conjugate(b[4] - a[4]);
     return {a[0], a[1], weight, step(a[3], b[3]), step(a[4], b[4]), step(a[5], b[5]) + between};

@@ -34,6 +34,8 @@ class Reduction(Options):
     exclusive: bool = False
     reverse: bool = False
     count_errors: CountErrors = CountErrors()
+    agreed: str = ""  # the argument in the leaf whose op is "agreed"
+    quotients: bool = False  # whether the leaves are pairs of a total and its divisor
 
     def shared(self) -> list[str]:
         op = "/".join(self.ops if len(set(self.ops)) > 1 else self.ops[:1]) or None
@@ -45,6 +47,7 @@ class Reduction(Options):
             "root": self.root,
             "exclusive": self.exclusive,
             "reverse": self.reverse,
+            "agreed": self.agreed,
             **(self.count_errors._asdict() if "bounded_count" in self.ops else {}),
         }
 

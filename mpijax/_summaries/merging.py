@@ -13,18 +13,21 @@ from .._primitive.anchors import empties_in, tie
 from .._primitive.operation import plan_for
 from .._primitive.plan import Plan
 from .._runtime.communicator import CommLike
-from .records import Summary
+from .quotients import keep_linear
+from .records import Agreed, Summary
+
+keep_linear()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _merge(plan: Plan, summaries: list[Summary]) -> list[Any]:
-    plan = plan.but(ops=tuple(summary.op for summary in summaries))
+def _merge(plan: Plan | None, summaries: list[Summary]) -> list[Any]:
     records = [tie([s.record()], empties_in(s))[0] for s in summaries]
-    records = allreduce.bind(plan, records)
+    if plan is not None:
+        records = allreduce.bind(plan.but(ops=tuple(s.op for s in summaries)), records)
     return [summary.unpack(record) for summary, record in zip(summaries, records, strict=True)]
 
 
-def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _merge_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
     results = _merge(plan, *primals)
     leaves, structure = jax.tree.flatten(primals[0])
     dots = jax.tree.leaves(tangents[0])
@@ -41,8 +44,10 @@ def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
     parts = [part for part in flat if part is not None]
     parts = tie(parts, empties_in(moving))
     values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
-    plan = summing(plan.replace(labels=("",) * len(parts)))
-    totals = iter(allreduce.bind_tangents(plan, parts, values[:1]))
+    if plan is not None:
+        plan = summing(plan.replace(labels=("",) * len(parts)))
+        parts = allreduce.bind_tangents(plan, parts, values[:1])
+    totals = iter(parts)
     out = [
         SymbolicZero(jax.typeof(result).to_tangent_aval()) if part is None else next(totals)
         for result, part in zip(jax.tree.leaves(results), flat, strict=True)
@@ -53,17 +58,34 @@ def _merge_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
 _merge.defjvp(_merge_jvp, symbolic_zeros=True)
 
 
+def alone(summary: Summary) -> Any:
+    """The result for this rank's samples."""
+    return _merge(None, [summary])[0]
+
+
 def merge(
     name: str,
     comm: CommLike,
     summaries: PyTree,
     remark: str = "",
     count_errors: CountErrors | None = None,
+    agreed: tuple[str, Array] | None = None,
+    quotients: bool = False,
 ) -> PyTree:
-    """Replaces each summary in the tree by its result over all ranks."""
+    """Replaces each summary in the tree by its result over all ranks.
+
+    All ranks must have the same ``remark``, and the same value of the argument that ``agreed``
+    names. With ``quotients`` the summaries are pairs of a total and its divisor.
+    """
     found, tree = jax.tree.flatten_with_path(summaries, is_leaf=lambda s: isinstance(s, Summary))
-    options = Reduction(count_errors=count_errors or CountErrors())
-    plan = plan_for(
-        name, comm, options, labels=tuple(label(path) for path, _ in found), remark=remark
+    labels, leaves = [label(path) for path, _ in found], [summary for _, summary in found]
+    if agreed:
+        labels.append(agreed[0])
+        leaves.append(Agreed(jax.lax.stop_gradient(agreed[1])))
+    options = Reduction(
+        count_errors=count_errors or CountErrors(),
+        agreed=agreed[0] if agreed else "",
+        quotients=quotients,
     )
-    return jax.tree.unflatten(tree, _merge(plan, [summary for _, summary in found]))
+    plan = plan_for(name, comm, options, labels=tuple(labels), remark=remark)
+    return jax.tree.unflatten(tree, _merge(plan, leaves)[: len(found)])

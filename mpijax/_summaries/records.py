@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays import sort_keys
 from .._arrays.leaves import is_inexact
+from .scaling import scaled, weight_exponent, weighted
 
 Axes = tuple[int, ...]
 
@@ -23,8 +25,8 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def _stack(*fields: Any) -> Array:
-    return jnp.stack(jnp.broadcast_arrays(*fields), axis=-1)
+def stack(*fields: Any, dtype: Any = None) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(f, dtype) for f in fields)), axis=-1)
 
 
 def rescale(source: Array, target: Array) -> Array:
@@ -64,10 +66,70 @@ class Total(Summary):
         return self.x if is_inexact(self.x) else None
 
 
+class ScaledResult(NamedTuple):
+    """value * 2**exponent"""
+
+    exponent: Any
+    value: Array
+
+
+class ScaledSum(Summary):
+    """The sum over ranks of ``x * 2**exponent``, with the largest of their exponents."""
+
+    x: Array
+    exponent: Array
+    op = "scaled_sum"
+
+    @staticmethod
+    def exponent_in(record: Array) -> Array:
+        return record[..., 0].real.astype(jnp.int32)
+
+    def record(self) -> Array:
+        return stack(self.exponent, self.x, dtype=self.x.dtype)
+
+    def unpack(self, record: Array) -> ScaledResult:
+        return ScaledResult(self.exponent_in(record), record[..., 1])
+
+    def residual(self, result: ScaledResult) -> ScaledResult:
+        return ScaledResult(None, scaled(self.x, self.exponent - result.exponent))
+
+
+class WeightedSum(ScaledSum):
+    """The sum of all ranks' ``x * weights``, with the exponent of the largest weight."""
+
+    weights: Array
+    axes: Axes = static()
+
+    @staticmethod
+    def of(x: Array, weights: Array, axes: Axes) -> "WeightedSum":
+        return WeightedSum(x, weight_exponent(weights, axes), weights, axes)
+
+    def _sum(self, exponent: Array) -> Array:
+        terms = weighted(self.x, self.weights, jnp.expand_dims(exponent, self.axes))
+        return jnp.sum(terms, self.axes)
+
+    def record(self) -> Array:
+        return ScaledSum(self._sum(self.exponent), self.exponent).record()
+
+    def residual(self, result: ScaledResult) -> ScaledResult:
+        return ScaledResult(None, self._sum(result.exponent))
+
+
+class Agreed(Summary):
+    """Real numbers, maybe traced. Unless all ranks have the same, all raise."""
+
+    x: Array
+    op = "agreed"
+
+    def record(self) -> Array:
+        words = _words(sort_keys.to_key(self.x.astype(float)))
+        return stack(words, ~words)
+
+
 def _words(count: Array | int) -> Array:
     if isinstance(count, int):
         return jnp.asarray(np.array([count % 2**32, count >> 32], np.uint32))
-    return _stack(count, count >> 31 >> 1).astype(jnp.uint32)
+    return stack(count, count >> 31 >> 1).astype(jnp.uint32)
 
 
 def _largest_integer() -> int:
@@ -161,6 +223,13 @@ class LogSumResult(NamedTuple):
     rest: Any
 
 
+def _times_exp(b: Array, gap: Array) -> Array:
+    """``b * exp(gap)``, in two steps where the power alone would underflow."""
+    floor = math.log(jnp.finfo(gap.dtype).tiny) + 1
+    excess = jnp.clip(jax.lax.stop_gradient(gap.real) - floor, floor, 0).astype(gap.dtype)
+    return b * jnp.exp(gap - excess) * jnp.exp(excess)
+
+
 class LogSum(Summary):
     """The sum of ``b * exp(a)``."""
 
@@ -174,11 +243,12 @@ class LogSum(Summary):
         shift = jnp.max(a.real, self.axes, keepdims=True, initial=-jnp.inf)
         at_top = a.real == shift
         gaps = jnp.where(at_top, 0, a.real - shift)  # inf - inf would be NaN
-        terms = jnp.exp(jax.lax.complex(gaps, a.imag) if jnp.iscomplexobj(a) else gaps)
-        terms = jnp.where(a.real == -jnp.inf, 0, terms if self.b is None else self.b * terms)
+        gaps = jax.lax.complex(gaps, a.imag) if jnp.iscomplexobj(a) else gaps
+        terms = jnp.exp(gaps) if self.b is None else _times_exp(self.b, gaps)
+        terms = jnp.where(a.real == -jnp.inf, 0, terms)
         sides = np.array([True, False]).reshape(2, *[1] * a.ndim)  # one kernel for both sums
         top, rest = jnp.sum(jnp.where(at_top == sides, terms, 0), [axis + 1 for axis in self.axes])
-        return _stack(jnp.squeeze(shift, self.axes), top, rest)
+        return stack(jnp.squeeze(shift, self.axes), top, rest)
 
     def unpack(self, record: Array) -> LogSumResult:
         return LogSumResult(record[..., 0].real, record[..., 1], record[..., 2])
@@ -190,95 +260,5 @@ class LogSum(Summary):
             terms = jnp.exp(gap)
         else:  # where b is zero, a may lie far above the shift
             ceiling = math.log(jnp.finfo(gap.dtype).max) - 1
-            terms = self.b * jnp.exp(jnp.where(gap.real < ceiling, gap, ceiling))
+            terms = _times_exp(self.b, jnp.where(gap.real < ceiling, gap, ceiling))
         return result._replace(shift=None, top=None, rest=jnp.sum(terms, self.axes))  # type: ignore[arg-type]
-
-
-def _inner_products(left: Array, right: Array) -> Array:
-    """``left.T @ right``. One product adds its terms in turn, so a float32 soon stops growing."""
-    rows, columns = left.shape
-    block = max(4096, columns)  # so that the partial products take no more memory than the data
-    whole = rows // block * block
-    rest = [jax.lax.slice_in_dim(x, whole, rows) for x in (left, right)]
-    total = jnp.matmul(rest[0].T, rest[1], precision="highest")
-    if whole == 0:
-        return total
-    blocks = [x[:whole].reshape(-1, block, columns) for x in (left, right)]
-    return total + jnp.einsum("bri,brj->bij", *blocks, precision="highest").sum(0)
-
-
-class SpreadResult(NamedTuple):
-    weight_shift: Any
-    value_shift: Any
-    weight: Array
-    mean: Array
-    variance: Array  # with ddof 0
-
-
-class Spread(Summary):
-    """The weight, mean and variance of samples.
-
-    ``weights`` has the dimensions of ``x`` and is in units of ``exp(weight_shift)``; ``x`` is in
-    units of ``exp(value_shift)``. A sample may stand for a group with variance ``within``. With
-    ``outer``, ``x`` is (samples, variables) and the variance is their covariance matrix.
-    """
-
-    x: Array
-    axes: Axes = static()
-    weights: Array | None = None
-    within: Array | None = None
-    weight_shift: Array | None = None
-    value_shift: Array | None = None
-    outer: bool = static(default=False)
-    op = "moments"
-
-    def _weighted(self, values: Array) -> Array:
-        return values if self.weights is None else self.weights * values
-
-    def _sum(self, values: Array) -> Array:
-        return jnp.sum(self._weighted(values), self.axes)
-
-    def _weight(self) -> Array:
-        if self.weights is None:
-            return jnp.asarray(
-                float(math.prod(self.x.shape[a] for a in self.axes)), self.x.real.dtype
-            )
-        return jnp.sum(jnp.broadcast_to(self.weights, self.x.shape), self.axes)
-
-    def _squares(self, centred: Array) -> Array:
-        if self.outer:
-            return _inner_products(self._weighted(centred), centred.conj())
-        squares = (centred * centred.conj()).real
-        return self._sum(squares if self.within is None else squares + self.within)
-
-    def local(self) -> tuple[Array, Array, Array]:
-        """This rank's weight, mean and variance. The last two are zero if it has no weight."""
-        weight = self._weight()
-        divisor = jnp.where(weight == 0, 1, weight)
-        rough = self._sum(self.x) / divisor
-        # A second pass recovers what the first sum rounded away, so constants have no variance.
-        error = self._sum(self.x - jnp.expand_dims(rough, self.axes)) / divisor
-        mean = rough + jnp.where(jnp.isfinite(rough), error, 0)
-        return weight, mean, self._squares(self.x - jnp.expand_dims(mean, self.axes)) / divisor
-
-    def record(self) -> Array:
-        weight, mean, variance = self.local()
-        shifts = [0 if s is None else s for s in (self.weight_shift, self.value_shift)]
-        return _stack(*shifts, weight, mean[:, None] if self.outer else mean, mean, variance)
-
-    def unpack(self, record: Array) -> SpreadResult:
-        first = record[0] if self.outer else record
-        variance = record[..., 5] if self.outer else record[..., 5].real
-        weight_shift, value_shift, weight = (first[..., i].real for i in range(3))
-        return SpreadResult(weight_shift, value_shift, weight, first[..., 4], variance)
-
-    def residual(self, result: SpreadResult) -> SpreadResult:
-        x = self.x
-        if self.value_shift is not None:
-            x = x * jnp.expand_dims(rescale(self.value_shift, result.value_shift), self.axes)
-        unit = 1.0 if self.weight_shift is None else rescale(self.weight_shift, result.weight_shift)
-        share = unit / jnp.where(result.weight == 0, 1, result.weight)
-        centred = x - jnp.expand_dims(result.mean, self.axes)
-        weight = jnp.broadcast_to(self._weight(), result.weight.shape)
-        excess = self._squares(centred) - weight * result.variance
-        return SpreadResult(None, None, unit * weight, share * self._sum(centred), share * excess)

@@ -41,6 +41,30 @@ def broadcast_to(extra: Array, shape: tuple[int, ...], argument: str) -> Array:
         ) from None
 
 
+def as_real(value: Any, argument: str, scalar: bool = True) -> Array:
+    """An argument such as ``ddof``, which may be traced."""
+    try:
+        array = jnp.asarray(value) if value is not None and not isinstance(value, str) else None
+    except (TypeError, ValueError):
+        array = None
+    if array is None or is_key(array) or jnp.iscomplexobj(array) or (scalar and array.ndim):
+        wanted = "one real number" if scalar else "a real number, or an array of them"
+        shown = jax.typeof(value) if isinstance(value, Array) else repr(value)
+        raise TypeError(f"mpijax: {argument} must be {wanted}, not {shown}")
+    return array
+
+
+def as_array(value: Any, argument: str) -> Array:
+    """An argument that is one array, never a pytree."""
+    leaves = as_arrays(value, argument)
+    try:
+        if value is not None:
+            return jnp.asarray(leaves)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"mpijax: {argument} must be one array, not of type {type(value).__name__}")
+
+
 def as_mask(where: Array | None, shape: tuple[int, ...]) -> Array | None:
     if where is not None and where.dtype != jnp.bool_:
         raise TypeError(f"mpijax: where must be boolean, not {where.dtype}")
@@ -77,7 +101,8 @@ class Samples:
 def _axes(axis: Axis, ndim: int) -> Axes:
     if axis is None:
         return tuple(range(ndim))
-    given = axis if isinstance(axis, Sequence) else (axis,)
+    several = isinstance(axis, Sequence) and not isinstance(axis, str)
+    given: Any = axis if several else (axis,)
     axes = sorted(checks.axis_in(one, "axis", ndim) for one in given)
     if len(set(axes)) != len(axes):
         raise ValueError(f"mpijax: axis={axis} names an axis twice")
@@ -96,6 +121,14 @@ def samples_of(x: PyTree, axis: Axis, where: PyTree = None, keepdims: bool = Fal
     return jax.tree.unflatten(structure, samples)
 
 
+def axis_remark(samples: PyTree) -> str:
+    """The axes as the ranks compare them. Ranks that reduce all axes may have different numbers."""
+    axes = ["None" if len(s.axes) == s.x.ndim else str(s.axes) for s in jax.tree.leaves(samples)]
+    if set(axes) <= {"None"}:
+        return ""
+    return f"axis={'/'.join(axes if len(set(axes)) > 1 else axes[:1])}"
+
+
 def summarise(
     name: str,
     comm: CommLike,
@@ -105,5 +138,6 @@ def summarise(
     **options: Any,
 ) -> PyTree:
     """Summarises each leaf, merges all summaries in one collective, and finishes each leaf."""
+    options = {"remark": axis_remark(samples), **options}
     merged = merge(name, comm, jax.tree.map(summary, samples), **options)
     return jax.tree.map(lambda s, result: s.shaped(finish(s, result)), samples, merged)

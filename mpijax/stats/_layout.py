@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
+from .._summaries.samples import as_array
 
 
 def as_chains(x: PyTree) -> PyTree:
@@ -22,7 +23,7 @@ def as_chains(x: PyTree) -> PyTree:
 
 
 def as_log_weights(log_w: Any) -> Array:
-    log_w = jnp.asarray(log_w)
+    log_w = as_array(log_w, "log_w")
     if log_w.ndim != 1:
         raise ValueError(f"mpijax: log_w has shape {log_w.shape}, but must be (samples,)")
     if jnp.iscomplexobj(log_w):
@@ -46,7 +47,7 @@ def per_row(weights: Array, like: Array) -> Array:
 
 
 def check_method(method: str, known: Collection[str]) -> None:
-    if method not in known:
+    if not isinstance(method, str) or method not in known:
         raise ValueError(
             f"mpijax: method={method!r} is unknown; pass one of {', '.join(map(repr, known))}"
         )

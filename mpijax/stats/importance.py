@@ -9,8 +9,9 @@ from jax import Array
 from .._arrays.leaves import PyTree, widened
 from .._primitive.eager import public
 from .._summaries.merging import merge
-from .._summaries.records import Spread, SpreadResult
-from .._summaries.samples import as_mask
+from .._summaries.samples import as_array, as_mask
+from .._summaries.scaling import exponent_of, scaled
+from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_log_weights, as_rows, per_row
@@ -62,18 +63,15 @@ def importance_stats(
     """
     log_w = as_log_weights(log_w)
     values = jax.tree.map(widened, as_rows(values, len(log_w), "values"))
-    mask = as_mask(None if where is None else jnp.asarray(where), log_w.shape)
+    mask = as_mask(None if where is None else as_array(where, "where"), log_w.shape)
     if mask is not None:
         log_w = jnp.where(mask, log_w, -jnp.inf)
     shift, w = scaled_weights(log_w)
 
     def weighted(leaf: Array) -> list[Spread]:
         leaf = jnp.where(per_row(log_w != -jnp.inf, leaf), leaf, 0)
-        dtype = leaf.real.dtype
-        return [
-            Spread(leaf, (0,), per_row(w**power, leaf).astype(dtype), weight_shift=power * shift)
-            for power in (1, 2)
-        ]
+        each = per_row(w, leaf).astype(leaf.real.dtype)
+        return [Spread(leaf, (0,), each, weight_shift=shift, squared=s) for s in (False, True)]
 
     counted = None if mask is None else mask.astype(w.dtype)
     local = Spread(w, (0,), counted, value_shift=shift), jax.tree.map(weighted, values)
@@ -93,7 +91,10 @@ def importance_stats(
     def error(leaf: Array, spreads: list[SpreadResult]) -> Array:
         """The root of sum(w² |value - mean|²) / sum(w)²."""
         gap = spreads[1].mean - spreads[0].mean
-        return _sqrt((spreads[1].variance + (gap * gap.conj()).real) / ess).astype(leaf.real.dtype)
+        exponent = jnp.maximum(spreads[1].magnitude, exponent_of(gap))
+        gap = scaled(gap, -exponent)
+        square = spreads[1].variance_in(exponent) + (gap * gap.conj()).real
+        return scaled(_sqrt(square / ess.astype(square.dtype)), exponent)
 
     means, errors = (jax.tree.map(part, values, merged) for part in (mean, error))
     return ImportanceStats(log_z, log_z_error, ess, means, errors)

@@ -10,8 +10,11 @@ from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.eager import public
-from .._summaries.merging import merge
-from .._summaries.records import Count, Spread
+from .._summaries.merging import alone, merge
+from .._summaries.records import Count
+from .._summaries.samples import as_array
+from .._summaries.scaling import exponent_of, scaled, weighted
+from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_rows, per_row
@@ -27,7 +30,8 @@ class _Compensated(NamedTuple):
         term = term + self.lost
         value = self.value + term
         absorbed = value - self.value
-        return _Compensated(value, (self.value - (value - absorbed)) + (term - absorbed))
+        lost = (self.value - (value - absorbed)) + (term - absorbed)
+        return _Compensated(value, jnp.where(jnp.isfinite(lost), lost, 0))
 
     def minus(self, other: "_Compensated") -> Array:
         return (self.value - other.value) + (self.lost - other.lost)
@@ -39,26 +43,50 @@ class _Running(NamedTuple):
     variance: _Compensated
 
     @staticmethod
-    def of(weight: Array, mean: Array, variance: Array) -> "_Running":
-        fields = jnp.broadcast_to(weight, mean.shape), mean, variance
+    def of(spread: SpreadResult) -> "_Running":
+        fields = spread.weight, spread.mean, spread.variance
         return _Running(*(_Compensated(field, jnp.zeros_like(field)) for field in fields))
 
+    @jax.jit
     def merge(self, other: "_Running") -> "_Running":
         if self.mean.value.shape != other.mean.value.shape:
             raise ValueError(
                 f"mpijax: these moments are of samples of shape {self.mean.value.shape}, not "
                 f"{other.mean.value.shape}. The layout is (samples, ...); pass one as x[None]."
             )
-        weight = self.weight.plus(other.weight.value).plus(other.weight.lost)
+        # A step from the lighter mean could lose the heavier one.
+        swap = abs(other.weight.value) > abs(self.weight.value)
+        heavy, light = (
+            jax.tree.map(lambda a, b: jnp.where(swap, b, a), *pair)
+            for pair in ((self, other), (other, self))
+        )
+        weight = heavy.weight.plus(light.weight.value).plus(light.weight.lost)
         total = jnp.where(weight.value == 0, 1, weight.value)
-        share, gap = other.weight.value / total, other.mean.minus(self.mean)
-        between = self.weight.value / total * (gap * gap.conj()).real
-        variance = self.variance.plus(share * (other.variance.minus(self.variance) + between))
-        return _Running(weight, self.mean.plus(share * gap), variance)
+        exponent = exponent_of(total)
+
+        def share(part: _Running, of: Array) -> Array:
+            return weighted(of, part.weight.value, exponent) / scaled(total, -exponent)
+
+        def mixed(start: _Compensated, end: _Compensated, more: Any = 0) -> _Compensated:
+            stepped = start.plus(share(light, end.minus(start)) + more)
+            weighed = share(heavy, start.value) + share(light, end.value) + more
+            value = jnp.where(jnp.isfinite(stepped.value), stepped.value, weighed)
+            return stepped._replace(value=value)
+
+        gap = light.mean.minus(heavy.mean)
+        between = (share(light, gap) * share(heavy, gap).conj()).real
+        variance = mixed(heavy.variance, light.variance, between)
+        return _Running(weight, mixed(heavy.mean, light.mean), variance)
 
     def summary(self) -> Spread:
         weight, mean, variance = (field.value[None] for field in self)
         return Spread(mean, (0,), weight, within=variance)
+
+
+@jax.jit
+def _running(x: Array, weights: Array | None) -> _Running:
+    each = None if weights is None else per_row(weights, x).astype(x.real.dtype)
+    return _Running.of(alone(Spread(x, (0,), each)))
 
 
 def _each(function: Any, *trees: PyTree) -> PyTree:
@@ -91,16 +119,14 @@ class Moments:
         A scalar is one sample, and ``Moments.of(x[:0])`` is an empty start.
         """
         x = jax.tree.map(lambda leaf: jnp.atleast_1d(widened(leaf)), as_arrays(x))
-        weights = None if weights is None else jnp.atleast_1d(weights)
+        weights = None if weights is None else jnp.atleast_1d(as_array(weights, "weights"))
+        if weights is not None and jnp.iscomplexobj(weights):
+            raise TypeError("mpijax: weights must be real")
         if weights is not None and weights.ndim != 1:
             raise ValueError(f"mpijax: weights has shape {weights.shape}, but must be (samples,)")
         rows = len(jax.tree.leaves(x)[0] if weights is None else weights)
-
-        def running(leaf: Array) -> _Running:
-            each = None if weights is None else per_row(weights, leaf).astype(leaf.real.dtype)
-            return _Running.of(*Spread(leaf, (0,), each).local())
-
-        return Moments(Count.of((rows,), (0,), None), jax.tree.map(running, as_rows(x, rows, "x")))
+        running = jax.tree.map(lambda leaf: _running(leaf, weights), as_rows(x, rows, "x"))
+        return Moments(Count.of((rows,), (0,), None), running)
 
     def update(self, x: PyTree, weights: Array | None = None) -> "Moments":
         """With more samples, given as for ``of``."""
@@ -117,10 +143,7 @@ class Moments:
         """Of all ranks' samples, in one collective."""
         local = self._count, _each(_Running.summary, self._running)
         count, merged = merge("Moments.allreduce", comm, local)
-        return Moments(
-            count,
-            _each(lambda _, m: _Running.of(m.weight, m.mean, m.variance), self._running, merged),
-        )
+        return Moments(count, _each(lambda _, m: _Running.of(m), self._running, merged))
 
     @property
     def mean(self) -> PyTree:

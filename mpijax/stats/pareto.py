@@ -11,6 +11,7 @@ from .._primitive.eager import public
 from .._runtime import checks
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount
+from .._summaries.samples import as_real
 from ..collectives import allgather
 from ..comm import CommLike, resolve
 from ..logspace import log_softmax
@@ -69,7 +70,7 @@ def _smooth(largest: Array, tail_length: Array) -> tuple[Array, Array, Array]:
 
 @public("max_tail")
 def psis(
-    log_w: Array, *, max_tail: int, r_eff: float = 1.0, comm: CommLike = None
+    log_w: Array, *, max_tail: int, r_eff: float | Array = 1.0, comm: CommLike = None
 ) -> tuple[Array, Array]:
     """Gives this rank's smoothed log weights, normalised over all ranks, and k-hat.
 
@@ -78,11 +79,13 @@ def psis(
     are unreliable when k-hat is above 0.7; it is infinite if the tail has fewer than five weights.
     """
     log_w, comm = as_log_weights(log_w), resolve(comm)
-    kept = checks.within(max_tail, "max_tail", 1, 2**31) + 1
+    max_tail, r_eff = checks.within(max_tail, "max_tail", 1, 2**31), as_real(r_eff, "r_eff")
+    kept = max_tail + 1
 
     most = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * (max_tail**2 / 9))
-    count = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, most, 0))
-    n = merge("psis", comm, count, count_errors=_ERRORS).astype(log_w.dtype)
+    local = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, most, 0))
+    count = merge("psis", comm, local, f"max_tail={max_tail}", _ERRORS, agreed=("r_eff", r_eff))
+    n = count.astype(log_w.dtype)
     tail_length = jnp.minimum(
         jnp.ceil(jnp.minimum(n / 5, 3 * jnp.sqrt(n / r_eff))).astype(int), max_tail
     )

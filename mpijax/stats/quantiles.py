@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,28 @@ from jax import Array, lax
 
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, float_dtype, widened
+from .._ops import reduce as reducing
 from .._primitive.eager import public
+from .._primitive.operation import plan_for
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Total
-from .._summaries.samples import Axis, Samples, samples_of
+from .._summaries.samples import Axis, Samples, as_real, axis_remark, samples_of
 from ..collectives import allgather, allreduce
 from ..comm import Comm, CommLike, resolve
-from ..reductions import mean
 
 
-def _census(name: str, x: Array, comm: Comm) -> tuple[Array, Array]:
+class Census(NamedTuple):
     """The number of samples on all ranks, and whether one is NaN."""
-    count, has_nan = merge(name, comm, (BoundedCount.of(len(x)), Total(jnp.isnan(x).any())))
-    return count.as_integer(), has_nan
+
+    samples: Array
+    has_nan: Array
+
+    @staticmethod
+    def of(name: str, x: Array, comm: Comm, remark: str, **options: Any) -> "Census":
+        """It comes first in a statistic, so it carries the arguments that must agree."""
+        local = BoundedCount.of(x.size), Total(jnp.isnan(lax.stop_gradient(x)).any())
+        count, has_nan = merge(name, comm, local, remark, **options)
+        return Census(count.as_integer(), has_nan)
 
 
 def _capped(keys: Array, length: int) -> Array:
@@ -32,7 +41,7 @@ def _capped(keys: Array, length: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _select(x: Array, positions: Array, comm: Comm) -> Array:
+def select(x: Array, positions: Array, comm: Comm) -> Array:
     """The values at these positions of the sorted samples, found one bit at a time."""
     keys = _capped(jnp.sort(sort_keys.to_key(x), stable=False), 1)
     bits = 8 * keys.dtype.itemsize
@@ -48,19 +57,40 @@ def _select(x: Array, positions: Array, comm: Comm) -> Array:
     return sort_keys.from_key(found, x.dtype)
 
 
-@_select.defjvp
+@select.defjvp
 def _select_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, positions = primals
-    values = _select(x, positions, comm)
+    values = select(x, positions, comm)
 
-    def mean_of_ties(x: Array) -> Array:
-        repeated = lax.broadcast(x, values.shape)
-        return mean(repeated, -1, where=repeated == values[..., None], comm=comm)
-
-    return values, jax.jvp(mean_of_ties, (x,), (tangents[0],))[1]
+    return values, _mean_of_ties(tangents[0], x, values, comm)
 
 
-def _between(low: Array, high: Array, share: Array) -> Array:
+def _mean_of_ties(dots: Array, x: Array, values: Array, comm: Comm) -> Array:
+    """For each value, the mean of ``dots`` over all ranks' samples that equal it."""
+    wanted = sort_keys.to_key(lax.stop_gradient(values))
+    table = _capped(jnp.sort(wanted.ravel(), stable=False), 1)  # other samples share its last place
+    # In blocks, since a search keeps several copies of its keys, and a long float32 scatter stalls.
+    block = min(max(4096, len(table)), len(x) + 1)
+    padding = block - len(x) % block
+
+    def places_of(keys: Array) -> Array:
+        places = jnp.searchsorted(table, keys)
+        return jnp.where(table[places] == keys, places, values.size)
+
+    def by_place(terms: Array) -> Array:
+        blocks = terms.reshape(places.shape), places
+        return lax.map(lambda b: jax.ops.segment_sum(b[0], b[1], len(table)), blocks).sum(0)
+
+    keys = _capped(sort_keys.to_key(lax.stop_gradient(x)), padding)
+    places = lax.map(places_of, keys.reshape(-1, block))
+    plan = reducing.summing(plan_for("quantile", comm, labels=("",)))
+    (counts,) = reducing.allreduce.bind(plan, [by_place(jnp.ones(len(keys), int))])
+    local = by_place(lax.pad(dots, jnp.zeros((), dots.dtype), [(0, padding, 0)]))
+    (totals,) = reducing.allreduce.bind_tangents(plan, [local], [values])
+    return (totals / jnp.maximum(counts, 1).astype(totals.dtype))[jnp.searchsorted(table, wanted)]
+
+
+def between(low: Array, high: Array, share: Array) -> Array:
     """An infinite end wins, and ends that are too far apart to subtract are weighed instead."""
     near = jnp.isfinite(high - low)
     stepped = low + share * (jnp.where(near, high, 0) - jnp.where(near, low, 0))
@@ -68,19 +98,22 @@ def _between(low: Array, high: Array, share: Array) -> Array:
     return jnp.where(low == high, low, jnp.where(near, stepped, weighed))
 
 
-def quantile_of(x: Array, q: Array, comm: Comm) -> Array:
+def _quantile_of(x: Array, q: Array, comm: Comm, remark: str) -> Array:
     """For samples of one dimension."""
-    count, has_nan = _census("quantile", lax.stop_gradient(x), comm)
+    count, has_nan = Census.of("quantile", x, comm, remark, agreed=("q", q))
     place = q * (count - 1).astype(q.dtype)
     lower = jnp.floor(place)
     positions = jnp.clip(jnp.stack([lower, jnp.ceil(place)]).astype(count.dtype), 0, count - 1)
-    low, high = _select(x, positions, comm)
-    result = _between(low, high, (place - lower).astype(x.dtype))
+    low, high = select(x, positions, comm)
+    result = between(low, high, (place - lower).astype(x.dtype))
     return jnp.where(has_nan | (count == 0) | ~((q >= 0) & (q <= 1)), jnp.nan, result)
 
 
 @public("axis")
 def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
+    samples = samples_of(x, axis)
+    remark = axis_remark(samples)
+
     def of_leaf(s: Samples) -> Array:
         if jnp.iscomplexobj(s.x):
             raise TypeError(
@@ -88,11 +121,11 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
             )
         columns = widened(s.flattened())
         kept = columns.shape[:-1]
-        each = jax.vmap(lambda column: quantile_of(column, widened(q), comm), out_axes=-1)
+        each = jax.vmap(lambda column: _quantile_of(column, widened(q), comm, remark), out_axes=-1)
         result = each(columns.reshape(math.prod(kept), columns.shape[-1]))
         return result.reshape(q.shape + kept).astype(float_dtype(s.x.dtype))
 
-    return jax.tree.map(of_leaf, samples_of(x, axis))
+    return jax.tree.map(of_leaf, samples)
 
 
 def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
@@ -100,19 +133,20 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
 
     The samples stay where they are. It takes one small collective for each bit of the dtype.
     """
+    levels = as_real(q, "q", scalar=False)
     traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(q))
     if not traced and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError(f"mpijax: q={q} must lie between 0 and 1")
-    return _quantile(x, jnp.asarray(q), axis, comm=resolve(comm))
+    return _quantile(x, levels, axis, comm=resolve(comm))
 
 
-def normal_scores(chains: Array, comm: Comm) -> Array:
+def normal_scores(chains: Array, census: Census, comm: Comm) -> Array:
     """Replaces each sample by the normal quantile of its rank among all; ties share their ranks.
 
     Each rank shows the others its sorted samples a block at a time, so none holds them all.
     """
     x = lax.stop_gradient(chains).ravel()
-    count, has_nan = _census("normal scores", x, comm)
+    count, has_nan = census
     block = min(max(4 * chains.shape[1], 256), 2**14)  # the same on all ranks
     own_rounds = -(-len(x) // block)
     keys, order = lax.sort_key_val(sort_keys.to_key(x), jnp.arange(len(x)), is_stable=False)
@@ -124,9 +158,8 @@ def normal_scores(chains: Array, comm: Comm) -> Array:
         shown = lax.dynamic_slice_in_dim(padded, start, block), len(x) - start
         theirs, remaining = allgather(shown, comm=comm)
         real = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
-        for side in ("left", "right"):
-            steps = steps.at[jnp.searchsorted(padded, theirs, side)].add(real, mode="drop")
-        return steps
+        sides = jnp.stack([theirs, theirs + 1])  # the left of the next key is the right of this one
+        return steps.at[jnp.searchsorted(padded, sides)].add(real, mode="drop")
 
     rounds = allreduce(own_rounds, "max", comm=comm)
     steps = lax.fori_loop(0, rounds, show_block, jnp.zeros(len(x) + 1, unsigned))

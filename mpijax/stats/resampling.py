@@ -4,14 +4,14 @@ The ranks' particles, in order, fill the ranks' slots, in order. Each rank works
 the offspring of each of its own particles end, so no rank sees another's weights.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays.leaves import PyTree
+from .._arrays.leaves import PyTree, is_key
 from .._ops.reduce import CountErrors
 from .._primitive.eager import public
 from .._summaries.merging import merge
@@ -127,6 +127,13 @@ def _deliver(particles: PyTree, start: Array, ends: Array, slot_ends: Array, com
     return jax.tree.map(lambda leaf: _rows(leaf, sources), arrived)
 
 
+def _check_key(key: Any) -> None:
+    if not isinstance(key, Array | np.ndarray) or not (
+        key.shape == () if is_key(key) else key.ndim == 1 and key.dtype == jnp.uint32
+    ):
+        raise TypeError("mpijax: key must be one random key, such as jax.random.key(0)")
+
+
 @public("method")
 def resample(
     key: Array,
@@ -143,6 +150,7 @@ def resample(
     ``"stratified"`` or ``"multinomial"``.
     """
     check_method(method, ("systematic", "stratified", "multinomial"))
+    _check_key(key)
     log_w, comm = lax.stop_gradient(as_log_weights(log_w)), resolve(comm)
     particles = as_rows(particles, len(log_w), "particles")
 
@@ -151,7 +159,7 @@ def resample(
     units = rescale(shifts, shifts.max())
     w, totals = w * units[comm.rank], totals * units
     most = jnp.where(totals.sum() > 0, jnp.inf, 0)
-    count = merge("resample", comm, BoundedCount.of(len(w), most), count_errors=_ERRORS)
+    count = merge("resample", comm, BoundedCount.of(len(w), most), f"method={method}", _ERRORS)
 
     if method == "multinomial":
         start, ends = _multinomial_ends(keys[0], w, totals, comm)
