@@ -81,7 +81,8 @@ def _dispersion(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree
 
     def summary(s: Samples) -> Spread:
         x = s.masked(widened(s.x), 0)
-        return Spread(x, s.axes, None if s.where is None else s.where.astype(x.real.dtype))
+        mask = None if s.where is None else s.where.astype(x.real.dtype)
+        return Spread(x, s.axes, mask, bounded=True)
 
     def finish(s: Samples, spread: SpreadResult) -> Array:
         factor = _correction(spread.weight, ddof)

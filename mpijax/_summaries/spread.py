@@ -87,9 +87,10 @@ class Spread(Summary):
     """The weight, mean and variance of samples.
 
     ``weights`` has the dimensions of ``x`` and is in units of ``exp(weight_shift)``; ``x`` is in
-    units of ``exp(value_shift)``. With ``squared``, the weights are the squares of those given,
-    which are at most 1. A sample may stand for a group with variance ``within``. With ``outer``,
-    ``x`` is (samples, variables) and the variance is their covariance matrix.
+    units of ``exp(value_shift)``. ``bounded`` weights have a largest of 1, so they need no scaling;
+    with ``squared`` too, their squares count. A sample may stand for a group with variance
+    ``within``. With ``outer``, ``x`` is (samples, variables) and the variance is their covariance
+    matrix.
     """
 
     x: Array
@@ -98,6 +99,7 @@ class Spread(Summary):
     within: Array | None = None
     weight_shift: Array | None = None
     value_shift: Array | None = None
+    bounded: bool = static(default=False)
     squared: bool = static(default=False)
     outer: bool = static(default=False)
     op = "moments"
@@ -110,6 +112,8 @@ class Spread(Summary):
         if self.weights is None:
             return values
         values = times(values, self.weights) if self.squared else values
+        if self.bounded:
+            return times(values, self.weights)
         return weighted(values, self.weights, self._each(exponent))
 
     def _sum(self, values: Array, exponent: Array) -> Array:
@@ -129,13 +133,15 @@ class Spread(Summary):
 
     def _squares(self, centred: Array, unit: Array) -> tuple[Array, Array]:
         """Their weighted sum, and its exponent."""
-        sizes = abs(centred) if self.within is None else abs(centred) + jnp.sqrt(abs(self.within))
-        if self.weights is not None:
+        if self.weights is None:  # Deviations are not far below this, and XLA need not store them.
+            sizes = abs(self.x)
+        else:
             roots = self.weights if self.squared else jnp.sqrt(abs(self.weights))
-            sizes = sizes * scaled(roots, -self._each(unit >> 1))
+            sizes = abs(centred) + (0 if self.within is None else jnp.sqrt(abs(self.within)))
+            sizes *= scaled(roots, -self._each(unit >> 1))
         exponent = exponent_of(jnp.sum(sizes, self.axes))
         each = self._each(exponent)
-        centred = _in_units(centred, each)
+        centred = scaled(centred, -each) if self.weights is None else _in_units(centred, each)
         left = self._weighted(centred, unit)
         if self.outer:
             return _inner_products(left, centred.conj()), exponent[:, None] + exponent[None]
@@ -146,7 +152,9 @@ class Spread(Summary):
 
     def record(self) -> Array:
         """Without any weight, the mean and variance are zero."""
-        unit = jnp.int32(0) if self.weights is None else weight_exponent(self.weights, self.axes)
+        unit = jnp.int32(0)
+        if self.weights is not None and not self.bounded:
+            unit = weight_exponent(self.weights, self.axes)
         weight = self._weight(unit)
         divisor = jnp.where(weight == 0, 1, weight)
         mean = self._mean(divisor, unit)
@@ -199,7 +207,7 @@ class Spread(Summary):
             if self.within is not None:
                 squares += scaled(self.within, -exponent)
             excess = self._sum(squares, unit)
-        if self.weights is None:  # nothing was scaled
+        if self.weights is None or self.bounded:  # nothing was scaled
             share, weight = scaled(share, -unit), scaled(weight, -unit)
         mean = times(self._sum(centred, unit), share)
         return SpreadResult(None, None, None, None, weight, mean, times(excess, share))

@@ -71,10 +71,16 @@ def importance_stats(
     def weighted(leaf: Array) -> list[Spread]:
         leaf = jnp.where(per_row(log_w != -jnp.inf, leaf), leaf, 0)
         each = per_row(w, leaf).astype(leaf.real.dtype)
-        return [Spread(leaf, (0,), each, weight_shift=shift, squared=s) for s in (False, True)]
+        return [
+            Spread(leaf, (0,), each, weight_shift=shift, bounded=True, squared=s)
+            for s in (False, True)
+        ]
 
     counted = None if mask is None else mask.astype(w.dtype)
-    local = Spread(w, (0,), counted, value_shift=shift), jax.tree.map(weighted, values)
+    local = (
+        Spread(w, (0,), counted, value_shift=shift, bounded=True),
+        jax.tree.map(weighted, values),
+    )
     weights, merged = merge("importance_stats", comm, local)
 
     weightless = weights.mean == 0
