@@ -17,7 +17,8 @@ from ._ops import reduce as reducing
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
-from ._summaries.records import ScaledResult, Total, WeightedSum
+from ._summaries.quotients import quotients
+from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
 from ._summaries.scaling import scaled, times
 from ._summaries.spread import Spread, SpreadResult
@@ -62,12 +63,11 @@ def mean(
     def summary(s: Samples) -> Any:
         return Total(jnp.sum(s.masked(widened(s.x), 0), s.axes)), s.count()
 
-    def finish(s: Samples, merged: Any) -> Array:
-        total, count = merged
-        return (total / count.astype(total.real.dtype)).astype(float_dtype(s.x.dtype))
+    def finish(s: Samples, result: Array) -> Array:
+        return s.shaped(result).astype(float_dtype(s.x.dtype))
 
     samples = samples_of(x, axis, where, keepdims)
-    return summarise("mean", comm, samples, summary, finish, quotients=True)
+    return jax.tree.map(finish, samples, quotients("mean", comm, samples, summary))
 
 
 def _correction(weight: Array, lost: Array) -> Array:
@@ -212,7 +212,7 @@ def average(
     if weights is None:
         return mean(x, axis, comm=comm)
 
-    def summary(s: Samples) -> list[WeightedSum]:
+    def summary(s: Samples) -> Any:
         values, w = widened(s.x), widened(s.weights)
         dtype = jnp.result_type(values, w)
         w = w.astype(dtype if jnp.iscomplexobj(w) else jnp.finfo(dtype).dtype)
@@ -220,12 +220,11 @@ def average(
             WeightedSum.of(each, w, s.axes) for each in (values.astype(dtype), jnp.ones_like(w))
         ]
 
-    def finish(s: Samples, sums: list[ScaledResult]) -> Array:
-        total, divisor = (each.value for each in sums)  # they have the same exponent
-        return (total / divisor).astype(float_dtype(jnp.result_type(s.x, s.weights)))
+    def finish(s: Samples, result: Array) -> Array:
+        return result.astype(float_dtype(jnp.result_type(s.x, s.weights)))
 
     samples = _with_weights(samples_of(x, axis), weights, x, axis)
-    return summarise("average", comm, samples, summary, finish, quotients=True)
+    return jax.tree.map(finish, samples, quotients("average", comm, samples, summary))
 
 
 @public()

@@ -46,7 +46,8 @@ def test_gmres_with_a_mean():
         return jax.scipy.sparse.linalg.gmres(operator, b, restart=2)[0]
 
     b = random((3,))
-    assert_close(jax.jit(solve)(b), b / 3)
+    value, slopes = jax.jit(jax.value_and_grad(lambda b: solve(b).sum()))(b)
+    assert_close((value, slopes), (b.sum() / 3, np.full(3, 1 / 3)))
     transposed = jax.linear_transpose(lambda v: mpijax.mean({"a": v[None], "b": v}, 0), b)
     assert_close(transposed({"a": b, "b": np.float32(3)})[0], b + 1)
 

@@ -1,6 +1,7 @@
 """Merges any number of summaries across the ranks in one collective, and differentiates that."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,35 +14,50 @@ from .._primitive.anchors import empties_in, tie
 from .._primitive.operation import plan_for
 from .._primitive.plan import Plan
 from .._runtime.communicator import CommLike
-from .quotients import keep_linear
 from .records import Agreed, Summary
 
-keep_linear()
+
+def record_of(summary: Summary) -> Array:
+    return tie([summary.record()], empties_in(summary))[0]
+
+
+def no_tangent(x: Array) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(x).to_tangent_aval())
+
+
+def tangent_of(function: Callable[[Any], Any], x: PyTree, tangents: PyTree) -> Any:
+    """That of ``function(x)``, given tangents of which some are symbolic zeros."""
+    leaves, structure = jax.tree.flatten(x)
+    dots = enumerate(jax.tree.leaves(tangents))
+    moving = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
+
+    def of_moved(moved: dict[int, Array]) -> Any:
+        return function(structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moved, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _merge(plan: Plan | None, summaries: list[Summary]) -> list[Any]:
-    records = [tie([s.record()], empties_in(s))[0] for s in summaries]
-    if plan is not None:
-        records = allreduce.bind(plan.but(ops=tuple(s.op for s in summaries)), records)
-    return [summary.unpack(record) for summary, record in zip(summaries, records, strict=True)]
+def results_of(
+    plan: Plan | None, summaries: list[Summary], merged: list[Array] | None
+) -> list[Any]:
+    """Sends the records, unless they are ``merged`` already. Without a plan, nothing is sent."""
+    if merged is None:
+        merged = [record_of(summary) for summary in summaries]
+        merged = merged if plan is None else allreduce.bind(plan, merged)
+    return [summary.unpack(record) for summary, record in zip(summaries, merged, strict=True)]
 
 
-def _merge_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    results = _merge(plan, *primals)
-    leaves, structure = jax.tree.flatten(primals[0])
-    dots = jax.tree.leaves(tangents[0])
-    moving = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)}
+def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    results = results_of(plan, *primals)
 
-    def residuals(moved: dict[int, Array]) -> list[Any]:
-        summaries = jax.tree.unflatten(
-            structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
+    def residuals(summaries: list[Summary]) -> list[Any]:
         return [s.residual(result) for s, result in zip(summaries, results, strict=True)]
 
-    _, local = jax.jvp(residuals, ({i: leaves[i] for i in moving},), (moving,))
+    local = tangent_of(residuals, primals[0], tangents[0])
     flat = jax.tree.leaves(local, is_leaf=lambda part: part is None)
     parts = [part for part in flat if part is not None]
+    moving = [dot for dot in jax.tree.leaves(tangents[0]) if not isinstance(dot, SymbolicZero)]
     parts = tie(parts, empties_in(moving))
     values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
     if plan is not None:
@@ -49,18 +65,28 @@ def _merge_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any
         parts = allreduce.bind_tangents(plan, parts, values[:1])
     totals = iter(parts)
     out = [
-        SymbolicZero(jax.typeof(result).to_tangent_aval()) if part is None else next(totals)
+        no_tangent(result) if part is None else next(totals)
         for result, part in zip(jax.tree.leaves(results), flat, strict=True)
     ]
     return results, jax.tree.unflatten(jax.tree.structure(results), out)
 
 
-_merge.defjvp(_merge_jvp, symbolic_zeros=True)
+results_of.defjvp(_results_jvp, symbolic_zeros=True)
 
 
 def alone(summary: Summary) -> Any:
     """The result for this rank's samples."""
-    return _merge(None, [summary])[0]
+    return results_of(None, [summary], None)[0]
+
+
+def planned(
+    name: str, comm: CommLike, summaries: PyTree, remark: str, **options: Any
+) -> tuple[Plan[Reduction], list[Summary], Any]:
+    """The plan of the merge, the summaries in a row, and their tree."""
+    found, tree = jax.tree.flatten_with_path(summaries, is_leaf=lambda s: isinstance(s, Summary))
+    labels, leaves = tuple(label(path) for path, _ in found), [summary for _, summary in found]
+    reduction = Reduction(tuple(summary.op for summary in leaves), **options)
+    return plan_for(name, comm, reduction, labels=labels, remark=remark), leaves, tree
 
 
 def merge(
@@ -70,22 +96,17 @@ def merge(
     remark: str = "",
     count_errors: CountErrors | None = None,
     agreed: tuple[str, Array] | None = None,
-    quotients: bool = False,
 ) -> PyTree:
     """Replaces each summary in the tree by its result over all ranks.
 
     All ranks must have the same ``remark``, and the same value of the argument that ``agreed``
-    names. With ``quotients`` the summaries are pairs of a total and its divisor.
+    names.
     """
-    found, tree = jax.tree.flatten_with_path(summaries, is_leaf=lambda s: isinstance(s, Summary))
-    labels, leaves = [label(path) for path, _ in found], [summary for _, summary in found]
+    errors = count_errors or CountErrors()
+    plan, leaves, tree = planned(name, comm, summaries, remark, count_errors=errors)
     if agreed:
-        labels.append(agreed[0])
-        leaves.append(Agreed(jax.lax.stop_gradient(agreed[1])))
-    options = Reduction(
-        count_errors=count_errors or CountErrors(),
-        agreed=agreed[0] if agreed else "",
-        quotients=quotients,
-    )
-    plan = plan_for(name, comm, options, labels=tuple(labels), remark=remark)
-    return jax.tree.unflatten(tree, _merge(plan, leaves)[: len(found)])
+        argument, value = agreed
+        leaves.append(Agreed(jax.lax.stop_gradient(value)))
+        plan = plan.replace(labels=(*plan.labels, argument))
+        plan = plan.but(ops=(*plan.options.ops, Agreed.op), agreed=argument)
+    return jax.tree.unflatten(tree, results_of(plan, leaves, None)[: tree.num_leaves])

@@ -1,19 +1,28 @@
-"""Keeps ``mean`` and ``average`` linear in their data, as ``jax.linear_transpose`` sees them.
+"""``mean`` and ``average`` in a form that ``jax.linear_transpose`` sees to be linear in the data.
 
 A total and its divisor come out of one call, so JAX takes both to depend on the data. Where it
-separates what does from what does not, the divisors therefore get a call of their own.
+separates what does from what does not, the divisors therefore get a call of their own. It does not
+look into a ``custom_jvp``, so the call and the division stay outside, and the derivative is
+attached to the quotients afterwards.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import set_current_trace
 from jax.interpreters import partial_eval
 
+from .._arrays.leaves import PyTree
 from .._ops.reduce import Reduction, allreduce, summing
-from .._primitive.plan import Plan
-from .records import ScaledSum, stack
+from .._primitive.plan import Phase, Plan
+from .._runtime.communicator import CommLike
+from .merging import no_tangent, planned, record_of, results_of, tangent_of
+from .records import Count, ScaledSum, Summary, stack
+from .samples import Samples, axis_remark
 from .scaling import scaled
 
 
@@ -36,12 +45,60 @@ def _in_two_calls(plan: Plan[Reduction], leaves: list[Array]) -> list[Array]:
 
 def _partial_eval(trace: Any, *operands: Any, plan: Plan[Any], anchored: bool) -> Any:
     known = [operand.is_known() for operand in operands]
-    if getattr(plan.options, "quotients", False) and all(known[1::2]) and not all(known):
+    paired = plan.phase == Phase.VALUE and getattr(plan.options, "quotients", False)
+    if paired and all(known[1::2]) and not all(known):
         with set_current_trace(trace):
             return _in_two_calls(plan, list(operands))
     params = {"plan": plan, "anchored": anchored}
     return trace.default_process_primitive(allreduce._primitive, operands, params)
 
 
-def keep_linear() -> None:
-    partial_eval.custom_partial_eval_rules[allreduce._primitive] = _partial_eval
+partial_eval.custom_partial_eval_rules[allreduce._primitive] = _partial_eval
+
+
+def _divided(results: list[Any]) -> list[Array]:
+    def divide(total: Any, divisor: Any) -> Array:
+        if isinstance(divisor, Count):
+            return total / divisor.astype(total.real.dtype)
+        return total.value / divisor.value  # they have the same exponent
+
+    return list(map(divide, results[0::2], results[1::2]))
+
+
+@jax.custom_jvp
+def _constant_record(summary: Summary) -> Array:
+    """Unlike ``stop_gradient``, it can be transposed."""
+    return record_of(summary)
+
+
+def _constant_record_jvp(primals: Any, _: Any) -> tuple[Array, Any]:
+    record = _constant_record(*primals)
+    return record, no_tangent(record)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attached(
+    plan: Plan, quotients: list[Array], summaries: list[Summary], merged: list[Array]
+) -> list[Array]:
+    return quotients
+
+
+def _attached_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    _, summaries, merged = primals
+    dots = tangent_of(lambda s: _divided(results_of(plan, s, merged)), summaries, tangents[1])
+    return _attached(plan, *primals), dots
+
+
+_constant_record.defjvp(_constant_record_jvp, symbolic_zeros=True)
+_attached.defjvp(_attached_jvp, symbolic_zeros=True)
+
+
+def quotients(
+    name: str, comm: CommLike, samples: PyTree, pair: Callable[[Samples], tuple[Summary, Summary]]
+) -> PyTree:
+    """For each leaf, the total of ``pair`` over its divisor: a count, or a sum of weights."""
+    pairs, remark = jax.tree.map(pair, samples), axis_remark(samples)
+    plan, summaries, _ = planned(name, comm, pairs, remark, quotients=True)
+    merged = allreduce.bind(plan, [_constant_record(summary) for summary in summaries])
+    values = _divided([s.unpack(record) for s, record in zip(summaries, merged, strict=True)])
+    return jax.tree.structure(samples).unflatten(_attached(plan, values, summaries, merged))

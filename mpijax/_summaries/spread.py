@@ -126,9 +126,9 @@ class Spread(Summary):
         return self._sum(jnp.ones(self.x.shape, self.x.real.dtype), exponent)
 
     def _mean(self, divisor: Array, exponent: Array) -> Array:
-        rough = self._sum(self.x, exponent) / divisor
+        rough = self._sum(self.x, exponent) / divisor.astype(self.x.dtype)
         # A second pass recovers what the first sum rounded away, so constants have no variance.
-        error = self._sum(self.x - self._each(rough), exponent) / divisor
+        error = self._sum(self.x - self._each(rough), exponent) / divisor.astype(self.x.dtype)
         return rough + jnp.where(jnp.isfinite(rough), error, 0)
 
     def _squares(self, centred: Array, unit: Array) -> tuple[Array, Array]:
@@ -161,7 +161,8 @@ class Spread(Summary):
         squares, exponent = self._squares(self.x - self._each(mean), unit)
         shifts = [0 if s is None else s for s in (self.weight_shift, self.value_shift)]
         means = mean[:, None] if self.outer else mean, mean
-        fields = shifts[0] * (1 + self.squared), shifts[1], weight, *means, squares / divisor
+        variance = squares / divisor.astype(squares.dtype)
+        fields = shifts[0] * (1 + self.squared), shifts[1], weight, *means, variance
         return stack(*fields, unit, exponent, dtype=self.x.dtype)
 
     def unpack(self, record: Array) -> SpreadResult:

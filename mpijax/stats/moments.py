@@ -13,7 +13,7 @@ from .._primitive.eager import public
 from .._summaries.merging import alone, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
-from .._summaries.scaling import exponent_of, scaled, weighted
+from .._summaries.scaling import exponent_of, scaled, times, weighted
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing
@@ -65,7 +65,9 @@ class _Running(NamedTuple):
         exponent = exponent_of(total)
 
         def share(part: _Running, of: Array) -> Array:
-            return weighted(of, part.weight.value, exponent) / scaled(total, -exponent)
+            return weighted(of, part.weight.value, exponent) / scaled(total, -exponent).astype(
+                of.dtype
+            )
 
         def mixed(start: _Compensated, end: _Compensated, more: Any = 0) -> _Compensated:
             stepped = start.plus(share(light, end.minus(start)) + more)
@@ -77,6 +79,11 @@ class _Running(NamedTuple):
         between = (share(light, gap) * share(heavy, gap).conj()).real
         variance = mixed(heavy.variance, light.variance, between)
         return _Running(weight, mixed(heavy.mean, light.mean), variance)
+
+    def if_any(self, field: _Compensated) -> Array:
+        """NaN without weight. It is 0 / 0, since ``jax_debug_nans`` would stop at a constant."""
+        some = (self.weight.value != 0).astype(self.weight.value.dtype)
+        return times(field.value, some / some)
 
     def summary(self) -> Spread:
         weight, mean, variance = (field.value[None] for field in self)
@@ -148,14 +155,12 @@ class Moments:
     @property
     def mean(self) -> PyTree:
         """NaN while there are no samples."""
-        return _each(lambda r: jnp.where(r.weight.value == 0, jnp.nan, r.mean.value), self._running)
+        return _each(lambda r: r.if_any(r.mean), self._running)
 
     @property
     def variance(self) -> PyTree:
         """With ddof 0."""
-        return _each(
-            lambda r: jnp.where(r.weight.value == 0, jnp.nan, r.variance.value), self._running
-        )
+        return _each(lambda r: r.if_any(r.variance), self._running)
 
     @property
     def count(self) -> Any:
