@@ -1,48 +1,150 @@
-"""Shows how the time and memory of the statistics grow with the samples.
+"""Measures every public function that takes data at n and 10n samples a rank, and flags whatever
+grows faster than its job.
 
-mpiexec -n 2 --bind-to core python benchmarks/scaling.py
+mpiexec -n 2 --bind-to core python benchmarks/scaling.py [--samples N] [--only NAME ...]
 """
 
+import argparse
+import math
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
-from timing import WORLD, compare
+from timing import WORLD
+from units import duration
 
 import mpijax
 from mpijax import stats
 
-SAMPLES = [10**5, 10**6, 10**7]  # on each rank
-STATISTICS: dict[str, Callable[[Array], Any]] = {
-    "var": mpijax.var,
-    "chain_stats": lambda x: stats.chain_stats(x.reshape(100, -1)),
+RANK, SIZE = WORLD.rank, WORLD.size
+NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+WITHOUT_DATA = (
+    "barrier init is_initialized jit local_rank rank recover size synchronize use_local_gpu world"
+)
+
+
+def shares(x: Array) -> list[int]:
+    return [len(x) // SIZE] * SIZE
+
+
+def relay(x: Array) -> Array:
+    mpijax.send(x, NEXT if NEXT else None)
+    return mpijax.recv(x, PREVIOUS if RANK else None)
+
+
+def chains(x: Array) -> Array:
+    return x.reshape(100, -1)
+
+
+def whole(module: Any, names: str) -> dict[str, Callable[[Array], Any]]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+CASES: dict[str, Callable[[Array], Any]] = {
+    **whole(mpijax, "allreduce reduce bcast allgather gather scan shift replicated"),
+    "scatter": lambda x: mpijax.scatter(x.reshape(SIZE, -1)),
+    "reduce_scatter": lambda x: mpijax.reduce_scatter(x.reshape(SIZE, -1)),
+    "alltoall": lambda x: mpijax.alltoall(x.reshape(SIZE, -1)),
+    "allgatherv": lambda x: mpijax.allgatherv(x, [len(x)] * SIZE),
+    "gatherv": lambda x: mpijax.gatherv(x, [len(x)] * SIZE),
+    "scatterv": lambda x: mpijax.scatterv(x, shares(x)),
+    "alltoallv": lambda x: mpijax.alltoallv(x, np.array(shares(x)), capacity=len(x)),
+    "send recv": relay,
+    "sendrecv": lambda x: mpijax.sendrecv(x, dest=NEXT, source=PREVIOUS),
+    "isend irecv wait_all": lambda x: mpijax.wait_all(
+        [mpijax.irecv(x, PREVIOUS), mpijax.isend(x, NEXT)]
+    ),
+    "iallreduce": lambda x: mpijax.iallreduce(x).wait(),
+    "grad value_and_grad": mpijax.grad(lambda x: (x * x).sum(), replicated=True),
+    **whole(mpijax, "sum mean var std prod max min any all argmax argmin"),
+    **whole(mpijax, "logsumexp logmeanexp softmax log_softmax"),
+    "average": lambda x: mpijax.average(x, weights=abs(x)),
+    "cov": lambda x: mpijax.cov(x.reshape(-1, 10)),
+    "Moments": lambda x: stats.Moments.of(x).update(x, abs(x)).allreduce(),
+    "chain_stats": lambda x: stats.chain_stats(chains(x)),
+    "mcse": lambda x: stats.mcse(x.reshape(4, -1)),
+    "rhat": lambda x: stats.rhat(chains(x)),
+    "ess (bulk)": lambda x: stats.ess(chains(x)),
+    "ess (tail)": lambda x: stats.ess(chains(x), "tail"),
     "importance_stats": lambda x: stats.importance_stats(x, x),
-    "psis": lambda x: stats.psis(x, max_tail=int(3.1 * (x.size * WORLD.size) ** 0.5)),
+    "psis": lambda x: stats.psis(x, max_tail=int(3.1 * (x.size * SIZE) ** 0.5)),
     "quantile": lambda x: stats.quantile(x, 0.5),
-    "ess (bulk)": lambda x: stats.ess(x.reshape(100, -1)),
+    "quantile (gradient of 100)": jax.grad(
+        lambda x: stats.quantile(x, np.linspace(0, 1, 100)).sum()
+    ),
     "resample": lambda x: stats.resample(jax.random.key(0), x, x),
 }
 
 
-def cost(statistic: Callable[[Array], Any], samples: int) -> str:
-    x = jax.random.normal(mpijax.random.rank_key(jax.random.key(0)), (samples,))
-    program = jax.jit(statistic).lower(x).compile()
+def unmeasured() -> list[str]:
+    measured = {word for name in CASES for word in name.split()}
+    public = [(name, getattr(m, name)) for m in (mpijax, stats) for name in m.__all__]
+    functions = {name for name, value in public if callable(value) and name.islower()}
+    return sorted(functions - measured - set(WITHOUT_DATA.split()))
 
-    def run(repeats: int) -> None:
-        for _ in range(repeats):
+
+class Cost(NamedTuple):
+    """The largest over the ranks."""
+
+    first: float  # the CPU seconds that a first call spends on tracing and compiling
+    run: float  # seconds
+    memory: float  # bytes of scratch and results that XLA holds
+
+    @staticmethod
+    def of(function: Callable[[Array], Any], samples: int) -> "Cost":
+        x = jax.device_put(np.random.default_rng(RANK).standard_normal(samples, np.float32))
+        start = time.process_time()
+        program = jax.jit(function).lower(x).compile()
+        first, runs = time.process_time() - start, []
+        while len(runs) < 10 and sum(runs) < 0.5:
+            mpijax.barrier()
+            start = time.perf_counter()
             jax.block_until_ready(program(x))
+            mpijax.synchronize()
+            runs.append(max(WORLD.allgather(time.perf_counter() - start)))
+        held = program.memory_analysis()
+        own = first, min(runs), held.temp_size_in_bytes + held.output_size_in_bytes
+        return Cost(*np.max(WORLD.allgather(own), 0))
 
-    seconds = compare({"only": run}, rounds=1 if samples > 10**6 else 3)["only"]
-    scratch = program.memory_analysis().temp_size_in_bytes
-    return f"{seconds / samples * 1e9:.1f} ns, {scratch / samples:.0f} B"
+
+def faults(small: Cost, large: Cost) -> list[str]:
+    """Compiling should not grow, and memory only tenfold. Run time may also gain a logarithm, and
+    lose the cache. The constants are what noise and fixed buffers can add."""
+    limits = Cost(1.5 * small.first + 0.3, 40 * small.run + 1e-3, 11 * small.memory + 2**20)
+    return [name for name, a, b in zip(Cost._fields, large, limits, strict=True) if a > b]
+
+
+def show(*cells: str) -> None:
+    if RANK == 0:
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    rows = [["Per sample", *(f"{samples:,}" for samples in SAMPLES)], ["---"] * (len(SAMPLES) + 1)]
-    rows += [[name, *(cost(f, samples) for samples in SAMPLES)] for name, f in STATISTICS.items()]
-    if WORLD.rank == 0:
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=100_000, help="n")
+    parser.add_argument("--only", nargs="+", help="names of functions")
+    options = parser.parse_args()
+    step = math.lcm(100, SIZE)
+    sizes = [-(-options.samples // step) * step * factor for factor in (1, 10)]
+    Cost.of(mpijax.allreduce, step)  # warms JAX up
+    show(
+        f"{sizes[0]:,} → {sizes[1]:,}", "First call", "Run per sample", "Memory per sample", "Flags"
+    )
+    show(*["---"] * 5)
+    for name, function in CASES.items():
+        if options.only and not set(options.only) & set(name.split()):
+            continue
+        costs = [Cost.of(function, n) for n in sizes]
+        cells = [
+            (duration(cost.first), f"{cost.run / n * 1e9:.1f} ns", f"{cost.memory / n:.0f} B")
+            for cost, n in zip(costs, sizes, strict=True)
+        ]
+        show(name, *map(" → ".join, zip(*cells, strict=True)), ", ".join(faults(*costs)))
+    for name in unmeasured():
+        show(name, "", "", "", "has no case here")
 
 
 if __name__ == "__main__":
