@@ -32,7 +32,8 @@ def tangent_of(function: Callable[[Any], Any], x: PyTree, tangents: PyTree) -> A
     moving = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
 
     def of_moved(moved: dict[int, Array]) -> Any:
-        return function(structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        mixed = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(jax.tree.unflatten(structure, mixed))
 
     return jax.jvp(of_moved, ({i: leaves[i] for i in moving},), (moving,))[1]
 

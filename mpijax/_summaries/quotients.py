@@ -101,4 +101,5 @@ def quotients(
     plan, summaries, _ = planned(name, comm, pairs, remark, quotients=True)
     merged = allreduce.bind(plan, [_constant_record(summary) for summary in summaries])
     values = _divided([s.unpack(record) for s, record in zip(summaries, merged, strict=True)])
-    return jax.tree.structure(samples).unflatten(_attached(plan, values, summaries, merged))
+    values = _attached(plan, values, summaries, merged)
+    return jax.tree.unflatten(jax.tree.structure(samples), values)
