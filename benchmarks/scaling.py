@@ -45,6 +45,7 @@ def whole(module: Any, names: str) -> dict[str, Callable[[Array], Any]]:
 
 CASES: dict[str, Callable[[Array], Any]] = {
     **whole(mpijax, "allreduce reduce bcast allgather gather scan shift replicated"),
+    "assert_replicated": lambda x: mpijax.assert_replicated(abs(x) >= 0),
     "scatter": lambda x: mpijax.scatter(x.reshape(SIZE, -1)),
     "reduce_scatter": lambda x: mpijax.reduce_scatter(x.reshape(SIZE, -1)),
     "alltoall": lambda x: mpijax.alltoall(x.reshape(SIZE, -1)),

@@ -88,7 +88,7 @@ class Operation:
         )
 
     def __post_init__(self) -> None:
-        self._primitive = primitive = Primitive(f"mpijax_{self.name}")
+        self.primitive = primitive = Primitive(f"mpijax_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_effectful_abstract_eval(self._abstract_eval)
@@ -99,7 +99,7 @@ class Operation:
         batching.fancy_primitive_batchers[primitive] = self._batch
 
     def bind(self, plan: Plan, operands: Arrays, anchor: Arrays = ()) -> list[Array]:
-        return list(self._primitive.bind(*operands, *anchor, plan=plan, anchored=bool(anchor)))
+        return list(self.primitive.bind(*operands, *anchor, plan=plan, anchored=bool(anchor)))
 
     def bind_tangents(self, plan: Plan, operands: Arrays, values: Arrays) -> list[Array]:
         """The call that carries the tangents of one that gave ``values``."""

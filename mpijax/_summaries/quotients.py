@@ -50,10 +50,10 @@ def _partial_eval(trace: Any, *operands: Any, plan: Plan[Any], anchored: bool) -
         with set_current_trace(trace):
             return _in_two_calls(plan, list(operands))
     params = {"plan": plan, "anchored": anchored}
-    return trace.default_process_primitive(allreduce._primitive, operands, params)
+    return trace.default_process_primitive(allreduce.primitive, operands, params)
 
 
-partial_eval.custom_partial_eval_rules[allreduce._primitive] = _partial_eval
+partial_eval.custom_partial_eval_rules[allreduce.primitive] = _partial_eval
 
 
 def _divided(results: list[Any]) -> list[Array]:

@@ -10,10 +10,11 @@ from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.eager import public
+from .._primitive.modes import lenient
 from .._summaries.merging import alone, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
-from .._summaries.scaling import exponent_of, scaled, times, weighted
+from .._summaries.scaling import exponent_of, scaled, weighted
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing
@@ -80,10 +81,9 @@ class _Running(NamedTuple):
         variance = mixed(heavy.variance, light.variance, between)
         return _Running(weight, mixed(heavy.mean, light.mean), variance)
 
+    @lenient()
     def if_any(self, field: _Compensated) -> Array:
-        """NaN without weight. It is 0 / 0, since ``jax_debug_nans`` would stop at a constant."""
-        some = (self.weight.value != 0).astype(self.weight.value.dtype)
-        return times(field.value, some / some)
+        return jnp.where(self.weight.value == 0, jnp.nan, field.value)
 
     def summary(self) -> Spread:
         weight, mean, variance = (field.value[None] for field in self)
@@ -120,6 +120,7 @@ class Moments:
     _running: PyTree
 
     @staticmethod
+    @lenient()
     def of(x: PyTree, weights: Array | None = None) -> "Moments":
         """Of a pytree of shape (samples, ...), with weights of shape (samples,).
 
@@ -139,6 +140,7 @@ class Moments:
         """With more samples, given as for ``of``."""
         return self.merge(Moments.of(x, weights))
 
+    @lenient()
     def merge(self, other: "Moments") -> "Moments":
         """With the samples of ``other``."""
         return Moments(

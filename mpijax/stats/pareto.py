@@ -97,8 +97,6 @@ def psis(
     changes, smoothed, k_hat = _smooth(candidates.ravel()[order], tail_length)
 
     is_own = changes & (order // kept == comm.rank)
-    padded = padded.at[jnp.where(is_own, places[order % kept], len(padded))].set(
-        smoothed, mode="drop"
-    )
+    padded = padded.at[jnp.where(is_own, places[order % kept], len(padded) - 1)].set(smoothed)
     result = log_softmax(lax.slice_in_dim(padded, 0, len(log_w)), comm=comm)
     return jnp.where(~has_nan.any(), result, jnp.nan), jnp.where(has_nan.any(), jnp.nan, k_hat)

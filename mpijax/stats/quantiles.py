@@ -12,7 +12,7 @@ from jax import Array, lax
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, float_dtype, widened
 from .._ops import reduce as reducing
-from .._primitive.eager import public
+from .._primitive.eager import collective, public
 from .._primitive.operation import plan_for
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Total
@@ -128,6 +128,7 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
     return jax.tree.map(of_leaf, samples)
 
 
+@collective
 def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     """``np.quantile`` of all ranks' entries, with linear interpolation.
 
@@ -138,6 +139,11 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
     if not traced and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError(f"mpijax: q={q} must lie between 0 and 1")
     return _quantile(x, levels, axis, comm=resolve(comm))
+
+
+@jax.custom_batching.sequential_vmap  # checkify cannot handle a batched scatter
+def _add_at(totals: Array, places: Array, terms: Array) -> Array:
+    return totals.at[places].add(terms)
 
 
 def normal_scores(chains: Array, census: Census, comm: Comm) -> Array:
@@ -159,7 +165,7 @@ def normal_scores(chains: Array, census: Census, comm: Comm) -> Array:
         theirs, remaining = allgather(shown, comm=comm)
         real = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
         sides = jnp.stack([theirs, theirs + 1])  # the left of the next key is the right of this one
-        return steps.at[jnp.searchsorted(padded, sides)].add(real, mode="drop")
+        return _add_at(steps, jnp.minimum(jnp.searchsorted(padded, sides), len(x)), real)
 
     rounds = allreduce(own_rounds, "max", comm=comm)
     steps = lax.fori_loop(0, rounds, show_block, jnp.zeros(len(x) + 1, unsigned))
@@ -170,4 +176,4 @@ def normal_scores(chains: Array, census: Census, comm: Comm) -> Array:
     nearer = jnp.minimum(upward, downward).astype(x.dtype)
     scores = jax.scipy.special.ndtri((nearer / 2 + 1 / 8) / (count.astype(x.dtype) + 1 / 4))
     scores = jnp.where(has_nan, jnp.nan, jnp.where(upward > downward, -scores, scores))
-    return (x.at[order].set(scores, unique_indices=True) if len(x) else x).reshape(chains.shape)
+    return (_add_at(jnp.zeros_like(x), order, scores) if len(x) else x).reshape(chains.shape)

@@ -1,0 +1,131 @@
+"""Every public function under JAX's strict modes, and with its other tools."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness.catalogue import catalogue
+from harness.jobs import on_ranks, shm
+from harness.ranks import assert_close, everyones, mpijax, own
+from jax.experimental import checkify, serialize_executable
+
+on_two = on_ranks(shm(2), limit=300)
+
+
+def functions():
+    """Each takes ``x`` of shape (2, 2), and does no arithmetic that a strict mode refuses."""
+    m, stats, peer = mpijax, mpijax.stats, own(1, 0)
+    mask, weights = jnp.array([[True, False], [own(True, False), False]]), jnp.ones(2)
+    chains, key = jnp.asarray(own(*everyones((2, 8)))), jax.random.key(0)
+    counts, q, halves = jnp.array([1, 1]), jnp.array([0.0, 0.3]), jnp.ones((2, 2), jnp.bfloat16)
+    with_arithmetic = {"alltoallv", "sendrecv", "scatterv", "function"}
+    operations = {n: entry.call for n, entry in catalogue().items() if n not in with_arithmetic}
+    reductions = "sum prod mean var std max min any all logsumexp logmeanexp softmax log_softmax"
+
+    def series(x):
+        return jax.lax.concatenate([x, chains], 1)
+
+    return {
+        **operations,
+        "alltoallv": lambda x: m.alltoallv(x, counts, capacity=3)[0],
+        "sendrecv": lambda x: m.sendrecv(x, dest=peer, source=peer),
+        "scatterv": lambda x: m.scatterv(x, (2, 0)),
+        "function": lambda x: m.scan(x, jnp.maximum, exclusive=True, identity=weights),
+        "half precision": lambda x: (m.mean(halves), m.scan(halves, "mean"), m.var(counts), x)[3],
+        "requests": lambda x: m.wait_all([m.isend(x, peer), m.irecv(x, peer), m.iallreduce(x)]),
+        "assert_replicated": lambda x: m.assert_replicated(weights),
+        "replicated": m.replicated,
+        "grad": jax.jit(m.grad(m.var, replicated=False)),
+        "keys": lambda x: jax.random.key_data(m.random.rank_key(m.random.shared_key(key))),
+        **{f"{n} of all": getattr(m, n) for n in ["argmax", "argmin", "cov"]},
+        **{f"masked {n}": lambda x, n=n: getattr(m, n)(x, where=mask) for n in reductions.split()},
+        "average": lambda x: m.average(x, 0, weights=weights),
+        "weighted cov": lambda x: m.cov(x, weights=weights),
+        "quantile": lambda x: stats.quantile(x, q, 0),
+        "chain_stats": lambda x: stats.chain_stats(series(x)),
+        **{n: lambda x, n=n: getattr(stats, n)(series(x)) for n in ["rhat", "ess", "mcse"]},
+        "importance_stats": lambda x: stats.importance_stats(weights, x),
+        "psis": lambda x: stats.psis(series(x).ravel(), max_tail=9),
+        "resample": lambda x: stats.resample(key, weights, x),
+        "Moments": lambda x: stats.Moments.of(x).update(x, weights).allreduce().variance,
+    }
+
+
+@contextlib.contextmanager
+def strict_modes():
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def looking_for_nans():
+    with jax.debug_nans(), jax.disable_jit():
+        yield
+
+
+def check_all(run):
+    """Compares ``run(function, x)`` with the plain call, for all functions before it complains."""
+    x, failures = jnp.asarray(own(*everyones((2, 2)))), {}
+    for name, function in functions().items():
+        expected = function(x)
+        try:
+            assert_close(run(function, x), expected)
+        except Exception as error:
+            failures[name] = repr(error)[:200]
+    assert not failures, repr(failures)
+
+
+@on_two
+@pytest.mark.parametrize("mode", [strict_modes, looking_for_nans])
+def test_values(mode):
+    def run(function, x):
+        with mode():
+            return function(x)
+
+    check_all(run)
+
+
+@on_two
+def test_derivatives_can_be_traced_in_strict_modes():
+    x, failures = jnp.ones((2, 2)), {}
+
+    def backward(function, x):
+        def floats(x):
+            return [y for y in jax.tree.leaves(function(x)) if y.dtype == jnp.float32]
+
+        results, transposed = jax.vjp(floats, x)
+        return transposed(results)
+
+    for name, function in functions().items():
+        try:
+            with strict_modes():
+                if name != "requests":
+                    jax.eval_shape(
+                        jax.vmap(lambda x, f=function: backward(f, x)),
+                        jax.ShapeDtypeStruct((3, *x.shape), x.dtype),
+                    )
+        except Exception as error:
+            failures[name] = repr(error)[:200]
+    assert failures == {}
+
+
+@on_two
+def test_checkify():
+    def run(function, x):
+        error, result = jax.jit(checkify.checkify(function, checkify.all_checks))(x)
+        error.throw()
+        return result
+
+    check_all(run)
+
+
+@on_two
+def test_a_serialised_executable_runs_more_than_once():
+    compiled = jax.jit(mpijax.allreduce).lower(1.0).compile()
+    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    assert [loaded(x) for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
