@@ -83,10 +83,10 @@ NB_MODULE(_native, m) {
 
   m.def(
       "lapse",
-      [](std::int64_t id) {
-        if (const auto comm = registry::try_find(id)) comm->lockstep.lapse();
+      [](std::int64_t id, std::uint32_t lost, bool loses_messages) {
+        if (const auto comm = registry::try_find(id)) comm->lockstep.lapse(lost, loses_messages);
       },
-      "id"_a);
+      "id"_a, "lost"_a, "loses_messages"_a);
   m.def(
       "is_troubled", [](std::int64_t id) { return registry::find(id)->lockstep.is_troubled(); },
       "id"_a);

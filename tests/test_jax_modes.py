@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import pytest
+from harness import launch
 from harness.catalogue import catalogue
 from harness.jobs import on_ranks, shm
 from harness.ranks import assert_close, everyones, mpijax, own
@@ -112,6 +113,23 @@ def test_derivatives_can_be_traced_in_strict_modes():
         except Exception as error:
             failures[name] = repr(error)[:200]
     assert failures == {}
+
+
+def test_the_users_own_code_is_still_checked(tmp_path):
+    source = """
+        import pytest
+        x, root = jnp.ones(2), jax.jit(jnp.sqrt)
+        mpijax.var(x)
+        jax.config.update("jax_debug_nans", True)
+        root(x), mpijax.std(x)
+        with pytest.raises(FloatingPointError):
+            root(-x)
+        with jax.transfer_guard("disallow"):
+            jax.jit(mpijax.allreduce)(x)
+            with pytest.raises(RuntimeError, match="Disallowed"):
+                root(np.ones(2))
+    """
+    launch.run(None, [launch.write_script(tmp_path, source)]).succeeded()
 
 
 @on_two

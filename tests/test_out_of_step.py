@@ -72,6 +72,11 @@ def with_a_bad_argument(comm):
         mpijax.allreduce("100", comm=comm)
 
 
+def with_a_bad_operator_under_grad(comm):
+    with pytest.raises(ValueError, match="is not an operator"):
+        jax.grad(lambda x: mpijax.allreduce(x, "total", comm=comm))(100.0)
+
+
 def with_a_bad_root_operand(comm):
     with pytest.raises(TypeError, match="the root's x"):
         mpijax.scatter(jax.ShapeDtypeStruct((3,), "float32"), mpijax.rank(), comm=comm)
@@ -83,6 +88,7 @@ LOSSES = {
     "callback": after_a_failed_callback,
     "refused message": after_a_refused_message,
     "bad argument": with_a_bad_argument,
+    "bad operator under grad": with_a_bad_operator_under_grad,
     "bad root operand": with_a_bad_root_operand,
 }
 
@@ -172,6 +178,40 @@ def test_ranks_that_lose_different_steps_are_out_of_step():
         with out_of_step():
             mpijax.bcast(3, comm=comm)
         check_recovery(comm)
+
+
+@on_ranks(shm(2))
+def test_a_sender_and_a_receiver_that_lose_different_steps_are_out_of_step():
+    def run(loses):
+        step = jax.jit(own(lambda x: mpijax.send(x, 1), lambda x: mpijax.recv(x, 0) + 0 * x))
+        for i in range(3):
+            x = jnp.float32(i) + 0
+            if i == loses:
+                x.delete()
+                with pytest.raises(RuntimeError, match="deleted"):
+                    step(x)
+            else:
+                assert step(x) in (None, i)
+        mpijax.barrier()
+
+    run(loses=1)
+    with out_of_step():
+        run(loses=own(2, 1))
+    check_recovery()
+
+
+@on_ranks(shm(2))
+def test_ranks_that_lose_different_numbers_of_calls_are_out_of_step():
+    def twice(x):
+        x = mpijax.allreduce(x)
+        return mpijax.allreduce(x)
+
+    (x := jnp.ones(1)).delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        own(jax.jit(twice), mpijax.allreduce)(x)
+    with out_of_step():
+        mpijax.allreduce(1.0)
+    check_recovery()
 
 
 @on_ranks(STOPPABLE + nodes("0,0,1,1"))

@@ -27,11 +27,15 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
   if (tag < 0 || tag >= mpi::user_tags()) {
     throw Refusal("tag=", tag, " is out of range; pass a number from 0 to ", mpi::user_tags() - 1);
   }
-  if (!receives && peer != constants.proc_null)
-    frame.comm.lockstep.before_sending_to(static_cast<int>(peer));
   return {receives && frame.option("any_source") ? constants.any_source : static_cast<int>(peer),
           receives && frame.option("any_tag") ? constants.any_tag : static_cast<int>(tag),
           static_cast<int>(frame.option("phase"))};
+}
+
+// For a call that is now sure to be made.
+void account_for(const Frame& frame, int dest, int source) {
+  if (dest != constants.proc_null) frame.comm.lockstep.before_sending_to(dest);
+  if (source != constants.proc_null) frame.comm.lockstep.count_receive();
 }
 
 std::span<const Span> operand_spans(const Frame& frame, std::size_t count) {
@@ -133,6 +137,7 @@ void sendrecv(const Frame& frame) {
   // A message of integers alone has no derivative, and neither end expects one.
   if (to.phase != 0 && sent.empty()) to.peer = constants.proc_null;
   if (from.phase != 0 && received.empty()) from.peer = constants.proc_null;
+  account_for(frame, to.peer, from.peer);
 
   if (to.peer == frame.comm.group.rank && from.peer != to.peer) {
     // The receive comes later in this rank's own program, so waiting for it would never end.
@@ -151,6 +156,7 @@ void isend(const Frame& frame) {
   require(frame.num_args() >= 2, "a peer and a tag");
   const std::size_t num_leaves = frame.num_args() - 2;
   const Envelope to = envelope_at(frame, num_leaves, Transfer::kSend);
+  account_for(frame, to.peer, constants.proc_null);
   give_handle(frame, requests::send(frame.comm, frame.call, operand_spans(frame, num_leaves), to,
                                     fetching(frame)));
 }
@@ -162,6 +168,7 @@ void irecv(const Frame& frame) {
   const Envelope from = envelope_at(frame, leaf_bytes.size(), Transfer::kReceive);
   for (std::size_t i = 0; i < leaf_bytes.size(); ++i)
     leaf_bytes[i] = frame.arg(i).bytes_without_empty_axis();
+  account_for(frame, constants.proc_null, from.peer);
   give_handle(frame, requests::receive(frame.comm, frame.call, std::move(leaf_bytes), from));
 }
 

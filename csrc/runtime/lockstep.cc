@@ -29,7 +29,8 @@ std::string out_of_step(int rank, std::string_view deed) {
 }  // namespace
 
 void Lockstep::post() const {
-  presence::post(identity_, {has_failed(), is_recovering_, lapses_, confirmed_lapses_, position_});
+  presence::post(identity_, {has_failed(), is_recovering_, lapses_, confirmed_lapses_, position_,
+                             lost_, balance_});
 }
 
 void Lockstep::take_back() {
@@ -37,7 +38,9 @@ void Lockstep::take_back() {
   turns.take_back();
 }
 
-void Lockstep::lapse() {
+void Lockstep::lapse(std::uint32_t lost, bool loses_messages) {
+  lost_ = 31 * lost_ + lost;
+  has_lost_messages_ |= loses_messages;
   ++lapses_;
   post();
 }
@@ -56,7 +59,8 @@ void Lockstep::restart(std::uint64_t turn) {
   // What was posted stays under the old identity, for members that have yet to read it.
   identity_ = (identity_ * 0x9e3779b97f4a7c15 + 2) | 1;
   position_ = lapses_ = confirmed_lapses_ = 0;
-  is_recovering_ = false;
+  lost_ = balance_ = 0;
+  is_recovering_ = has_lost_messages_ = false;
   failure_.clear();
   turns.add(static_cast<std::int64_t>(turn - turns.add(0)));
 }
@@ -93,7 +97,8 @@ void Lockstep::read_postings() {
   postings_seen_ = postings;
 }
 
-void Lockstep::before_sending_to(int rank) const {
+void Lockstep::before_sending_to(int rank) {
+  balance_ += weight_of(rank);
   if (postings_seen_ == presence::postings->load(std::memory_order_relaxed)) return;
   const auto report = presence::report_on(world_ranks_[rank], question());
   if (report && report->standing.has_failed) throw Error(*trouble_of(rank, report->standing));
@@ -118,17 +123,25 @@ void Lockstep::wait_for_each(IsReady is_ready) {
 }
 
 void Lockstep::confirm_lapse() {
+  std::uint32_t balance = balance_;
+  std::size_t counted = 1;
   wait_for_each([&](int rank, Standing theirs) {
     if (lead_in_lapses(theirs.confirmed_lapses, lapses_) >= 0) return true;
-    if (lead_in_lapses(theirs.lapses, lapses_) >= 0) {
-      // It has made no call since, so its position says which one it left out.
-      if (lead_in_position(theirs.position, position_) == 0) return true;
-    } else if (!theirs.has_failed && !theirs.is_recovering) {
-      return false;
-    }
-    throw Error(out_of_step(rank, "did not have the error after which this rank left out a call"));
+    const std::int64_t lead = lead_in_lapses(theirs.lapses, lapses_);
+    if (lead < 0 && !theirs.has_failed && !theirs.is_recovering) return false;
+    // It has made no call since, so its position says where it left calls out.
+    if (lead < 0 || lead_in_position(theirs.position, position_) != 0 ||
+        (lead == 0 && theirs.lost != lost_))
+      throw Error(out_of_step(rank, "did not leave out the calls that an error here has cost"));
+    balance += theirs.balance;
+    ++counted;
+    return true;
   });
+  if (has_lost_messages_ && counted == world_ranks_.size() && balance != 0)
+    throw Error(
+        out_of_step(rank_, "has left out messages after an error, while others are on their way"));
   confirmed_lapses_ = lapses_;
+  has_lost_messages_ = false;
 }
 
 void Lockstep::wait_until_all_recover() {

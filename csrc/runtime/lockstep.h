@@ -2,8 +2,8 @@
 //
 // A rank can fall out of step in two ways. A call of its own fails half way, after which it makes
 // no more. Or it lapses: a call is never made, since its program failed or its arguments were
-// refused. If all ranks have lapsed alike they are still in step, so a rank that has lapsed waits
-// until it knows that before its next call.
+// refused. If all ranks have lapsed alike, at the same point, they are still in step, so a rank
+// that has lapsed waits until it knows that before its next call.
 //
 // Either is posted for the others, who look when they enter a collective and while they wait.
 #pragma once
@@ -35,11 +35,13 @@ class Lockstep {
     position_.store(position_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     return turns.enter();
   }
-  void before_sending_to(int rank) const;
+  void before_sending_to(int rank);
+  void count_receive() { balance_ -= weight_of(rank_); }
 
   // This rank's part of the collective that it entered is not done.
   void take_back();
-  void lapse();
+  // `lost` is a digest of the collectives that are left out.
+  void lapse(std::uint32_t lost, bool loses_messages);
   void fail(std::string reason);
   bool has_failed() const { return !failure_.empty(); }
   bool is_troubled() const { return has_failed() || has_unconfirmed_lapse(); }
@@ -63,6 +65,12 @@ class Lockstep {
   bool has_unconfirmed_lapse() const {
     return lapses_.load(std::memory_order_relaxed) != confirmed_lapses_;
   }
+  // Each receiver's messages weigh differently, so that a surplus and a lack do not cancel.
+  static std::uint32_t weight_of(int rank) {
+    return static_cast<std::uint32_t>((rank + 1ull) * (rank + 0x9e3779b9ull) * 0xbf58476d1ce4e5b9 >>
+                                      32) |
+           1;
+  }
   void post() const;
   void read_postings();
   void confirm_lapse();
@@ -75,6 +83,8 @@ class Lockstep {
   std::atomic<std::uint64_t> identity_, position_{0}, lapses_{0};
   std::atomic<bool> is_recovering_{false};
   std::uint64_t postings_seen_ = 0, confirmed_lapses_ = 0;
+  std::uint32_t lost_ = 0, balance_ = 0;
+  bool has_lost_messages_ = false;  // in a lapse that is not yet confirmed
   std::string failure_;
 };
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <string_view>
 
@@ -12,31 +13,56 @@
 namespace mpijax::presence {
 namespace {
 
-struct Slot {
+struct Count {
   std::atomic<std::uint64_t> key;  // 0 while unused
   std::atomic<std::uint64_t> value;
 };
 
+// One rank writes it, and others read it without waiting for that one, which may be dead.
+struct Posting {
+  using Words = std::array<std::uint64_t, 2>;
+
+  void write(std::uint64_t identity, Standing standing) {
+    const auto given = std::bit_cast<Words>(standing);
+    ++version;
+    key = identity;
+    words[0] = given[0];
+    words[1] = given[1];
+    ++version;
+  }
+
+  // One that is being written reads as nothing yet.
+  Standing read(std::uint64_t identity) const {
+    const std::uint64_t before = version;
+    const Words found{words[0], words[1]};
+    const bool is_whole = key == identity && before % 2 == 0 && version == before;
+    return std::bit_cast<Standing>(is_whole ? found : Words{});
+  }
+
+  std::atomic<std::uint64_t> key, version, words[2];
+};
+
 // The slot with this key, or else the first unused one, or else null.
-Slot* slot_for(std::span<Slot> slots, std::uint64_t key) {
+template <class Slot, std::size_t kSize>
+Slot* slot_for(Slot (&slots)[kSize], std::uint64_t key) {
   const auto found =
       std::ranges::find_if(slots, [&](const Slot& s) { return s.key == key || s.key == 0; });
-  return found == slots.end() ? nullptr : &*found;
+  return found == std::end(slots) ? nullptr : found;
 }
 
 struct alignas(4096) Page {
   std::atomic<Stage> stage;
   std::atomic<int> status;
-  Slot turns[255], standings[128];
+  Count turns[255];
+  Posting standings[120];
   alignas(128) std::atomic<std::uint64_t> postings;  // used on the first page only
   alignas(128) std::byte notes[kNoteBytes];
 
   Report report(Question question) {
-    const Slot *const turn = slot_for(turns, question.turns_key), *const standing = slot_for(
-                                                                      standings, question.identity);
-    const bool is_posted = standing && standing->key == question.identity;
+    const Count* const turn = slot_for(turns, question.turns_key);
+    const Posting* const posting = slot_for(standings, question.identity);
     return {stage, turn ? turn->value.load() : UINT64_MAX,
-            std::bit_cast<Standing>(is_posted ? standing->value.load() : 0)};
+            posting ? posting->read(question.identity) : Standing{}};
   }
 };
 
@@ -131,7 +157,7 @@ Turns::Turns(std::span<const int> world_ranks) {
   const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
                                world_ranks.size_bytes());
   key_ = std::hash<std::string_view>{}(bytes) | 1;
-  if (Slot* const slot = slot_for(own_page().turns, key_)) {
+  if (Count* const slot = slot_for(own_page().turns, key_)) {
     slot->key = key_;
     count_ = &slot->value;
   }
@@ -139,11 +165,9 @@ Turns::Turns(std::span<const int> world_ranks) {
 
 void post(std::uint64_t identity, Standing standing) {
   static std::size_t evicted = 0;
-  const std::span<Slot> slots = own_page().standings;
-  Slot* slot = slot_for(slots, identity);
-  if (!slot) (slot = &slots[evicted++ % slots.size()])->key = 2;  // no identity, which is odd
-  slot->value = std::bit_cast<std::uint64_t>(standing);
-  slot->key = identity;
+  auto& slots = own_page().standings;
+  Posting* const slot = slot_for(slots, identity);
+  (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, standing);
   ++*postings;
 }
 

@@ -75,6 +75,8 @@ struct Standing {
   // These counts wrap around.
   std::uint64_t lapses : 15, confirmed_lapses : 15;
   std::uint64_t position : 32;  // the collectives that it had finished when it said so
+  std::uint32_t lost;           // a digest of the collectives that it has left out
+  std::uint32_t balance;        // of its messages; the ranks' add up to zero if none is on its way
 };
 
 // `identity` is odd. Only a rank's last hundred or so are kept.

@@ -1,7 +1,9 @@
 """JAX's private names that have no public counterpart, and the effect that is made of them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -50,7 +52,9 @@ class Use(Effect):
     """
 
     comm_id: int | None = None  # None for a call that no other rank waits for
-    message: str = ""  # how the errors of a point-to-point call begin
+    name: str = ""
+    site: str = ""
+    is_message: bool = False
 
     def __repr__(self) -> str:
         return "MPI token"
@@ -100,6 +104,21 @@ def check_not_rerunning(error: BaseException) -> None:
             "communicates. mpijax does not let JAX run it again to find the operation, since the "
             "other ranks would not. Look for it on one rank, or with jax.disable_jit()."
         )
+
+
+@contextlib.contextmanager
+def nan_checks_off() -> Iterator[None]:
+    """Leaving ``jax.debug_nans(False)`` would turn this thread's fast path's check off for good."""
+    hook: Any = getattr(sys.modules.get("jax._src.api"), "_post_hook_state", None)
+    if not hasattr(hook, "swap_local"):
+        yield
+        return
+    before = hook.swap_local(None)
+    try:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield
+    finally:
+        hook.set_local(before)
 
 
 def forget_token() -> None:

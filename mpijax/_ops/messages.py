@@ -41,7 +41,7 @@ def _is_expected(plan: Plan[Message], leaf: int) -> bool:
 
 
 def _use(plan: Plan) -> Use:
-    return Use(plan.comm._id, f"mpijax {plan.name} at {plan.site}")
+    return Use(plan.comm._id, plan.name, plan.site, is_message=True)
 
 
 def _transpose(plan: Plan[Message], cotangents: Arrays, forward: Forward) -> Arrays:

@@ -12,7 +12,7 @@ import jax
 from .. import _native
 from .._arrays import float0, leaves
 from .._arrays.leaves import NUMPY
-from .._jax.private import is_eager
+from .._jax.private import Use, is_eager
 from .._runtime import call_sites, queue
 from .._runtime.communicator import Comm, CommLike, resolve
 from .modes import lenient
@@ -92,10 +92,11 @@ def _is_hashable(*values: Any) -> bool:
     return True
 
 
-def _note_refusal(comm: CommLike, error: Exception) -> None:
-    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # if there is no such `comm`
-        if is_eager():
-            queue.note_refused(resolve(comm)._id, error)
+def _note_refusal(name: str, comm: CommLike, error: Exception) -> None:
+    """A program that is only being traced loses no call, but plain grad and vmap run at once."""
+    with contextlib.suppress(RuntimeError, TypeError, ValueError), lenient():  # for a bad `comm`
+        if not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
+            queue.note_refused(Use(resolve(comm)._id, name.lstrip("_")), error)
 
 
 def collective(function: Function) -> Function:
@@ -106,7 +107,7 @@ def collective(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            _note_refusal(kwargs.get("comm"), error)
+            _note_refusal(function.__name__, kwargs.get("comm"), error)
             raise
 
     return cast(Function, call)
@@ -147,13 +148,11 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not is_eager():
-                return _trace(function, args, kwargs)
             try:
-                return run(args, kwargs)
+                return run(args, kwargs) if is_eager() else _trace(function, args, kwargs)
             except Exception as error:
                 if is_collective:
-                    _note_refusal(kwargs.get("comm"), error)
+                    _note_refusal(function.__name__, kwargs.get("comm"), error)
                 raise
 
         return cast(Function, call)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import jax
 
+from .._jax.private import nan_checks_off
+
 
 @contextlib.contextmanager
 def lenient() -> Iterator[None]:
@@ -12,7 +14,6 @@ def lenient() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.transfer_guard("allow"),
-        jax.debug_nans(False),  # branches that jnp.where discards may hold anything
-        jax.debug_infs(False),
+        nan_checks_off(),  # branches that jnp.where discards may hold anything
     ):
         yield

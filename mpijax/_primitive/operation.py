@@ -74,7 +74,7 @@ class Operation:
     batch_together: bool = False
     # Whether leaf i is only a stand-in for the shape of a result.
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
-    use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id)
+    use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id, plan.name, plan.site)
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     @staticmethod

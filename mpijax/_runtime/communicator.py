@@ -97,9 +97,13 @@ class Comm:
             queue.settle()
             del _live[self._id], _by_handle[self._handle]
             self._programs.clear()
+            may_free = self._was_recovered() and not _native.is_troubled(self._id)
             _native.remove_communicator(self._id)
-            if handle(self._collectives) != self._handle:
+            if may_free:
                 self._collectives.Free()
+
+    def _was_recovered(self) -> bool:
+        return self._collectives is not self.mpi
 
     def _meet(self, what: str) -> None:
         """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
@@ -161,7 +165,12 @@ class Comm:
         _wait_outside_trace("free()")
         if pending := _native.outstanding_requests(self._id):
             raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
-        self.mpi.Free()
+        if self._was_recovered() or _native.is_troubled(self._id):
+            # MPI would reuse its context, and give a later communicator the messages left there.
+            self._release()
+            self.mpi = MPI.Intracomm(MPI.COMM_NULL)
+        else:
+            self.mpi.Free()
 
     def __enter__(self) -> Self:
         return self

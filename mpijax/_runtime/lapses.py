@@ -3,6 +3,8 @@
 csrc/runtime/lockstep.h says what they do about it.
 """
 
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 
 from .. import _native
@@ -22,8 +24,13 @@ def note(uses: Iterable[Use], error: BaseException) -> None:
     if has_run or hasattr(error, _NOTED):
         return
     exempt(error)
-    # A message that is refused, say for its size, is no loss to the ranks that it does not concern.
-    lost = {use.comm_id for use in uses if not (use.message and use.message in str(error))}
-    for comm_id in lost:
-        if comm_id is not None:
-            _native.lapse(comm_id)
+    lost = defaultdict(list)
+    for use in uses:
+        # A message that is refused, say for its size, is no loss to ranks that it does not concern.
+        is_refused = use.is_message and f"mpijax {use.name} at {use.site}" in str(error)
+        if use.comm_id is not None and not is_refused:
+            lost[use.comm_id].append(use)
+    for comm_id, calls in lost.items():
+        collectives = sorted(use.name for use in calls if not use.is_message)
+        digest = zlib.crc32(repr(collectives).encode())
+        _native.lapse(comm_id, digest, any(use.is_message for use in calls))

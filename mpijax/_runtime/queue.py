@@ -194,7 +194,11 @@ def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callab
     """For a program of ``jax.jit``'s."""
     take_turn()
     try:
-        results = dispatch()
+        if token() is None:  # JAX is about to make one on the host
+            with jax.transfer_guard_host_to_device("allow"):
+                results = dispatch()
+        else:
+            results = dispatch()
     except Exception as error:
         _note_failure(uses, error)
         raise
@@ -202,10 +206,10 @@ def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callab
     return results
 
 
-def note_refused(comm_id: int, error: Exception) -> None:
+def note_refused(use: Use, error: Exception) -> None:
     """An eager collective has raised, perhaps before it had a program."""
     if not _closed:
         with contextlib.suppress(Taken):
             claim()
             drain()
-            lapses.note([Use(comm_id)], error)
+            lapses.note([use], error)

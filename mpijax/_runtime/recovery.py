@@ -44,8 +44,7 @@ def _restart(comm: Comm, affected: list[Comm]) -> list[Comm]:
     everyone.Free()
     for each in chosen:
         _discard_messages(each.mpi)
-        # The old one is never freed: MPI would reuse its context, and with it what is left there.
-        each._collectives = _fresh_duplicate(each)
+        each._collectives = _fresh_duplicate(each)  # the old one stays, as in Comm.free
         _native.restart(each._id, handle(each._collectives))
     return chosen
 
