@@ -119,9 +119,9 @@ def test_the_users_own_code_is_still_checked(tmp_path):
     source = """
         import pytest
         x, root = jnp.ones(2), jax.jit(jnp.sqrt)
-        mpijax.var(x)
+        mpijax.allreduce(x)
         jax.config.update("jax_debug_nans", True)
-        root(x), mpijax.std(x)
+        root(x), mpijax.bcast(x)
         with pytest.raises(FloatingPointError):
             root(-x)
         with jax.transfer_guard("disallow"):
