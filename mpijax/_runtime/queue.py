@@ -93,10 +93,22 @@ def _report(failure: Exception) -> None:
     _log.warning("An earlier call failed: %s", failure)
 
 
+def _has_succeeded(marker: Marker) -> bool:
+    """If so, then so have the programs that it was queued behind. A sharded one proves nothing."""
+    ((uses, array),) = marker.items()
+    try:
+        array.block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return bool(uses)
+
+
 def _wait() -> Exception | None:
     """Waits for the queued calls, and gives the failure of the last one."""
     global _last_results
     failure = _last_results = None
+    if len(_markers) > 1 and _has_succeeded(_markers[-1]):
+        _markers.clear()
     while _markers:
         if failure:
             _report(failure)
