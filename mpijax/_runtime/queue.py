@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import _native
 from .._jax import private
@@ -170,8 +171,13 @@ def _has_one_device() -> bool:
 
 
 def _takes_any(inputs: Any, results: list[weakref.ref[Any]]) -> bool:
-    taken = set(map(id, jax.tree_util.tree_leaves(inputs)))
-    return any((alive := result()) is not None and id(alive) in taken for result in results)
+    leaves = jax.tree_util.tree_leaves(inputs)
+    for result in results:
+        alive = result()
+        for leaf in leaves:
+            if leaf is alive:
+                return type(leaf) is not np.ndarray  # a float0 result, which no device holds
+    return False
 
 
 def join(inputs: Any) -> None:
@@ -198,8 +204,8 @@ def joined(results: Any) -> None:
         _last_results = []
     else:
         leaves = jax.tree_util.tree_leaves(results)
-        ends = [leaf for leaf in leaves[:4] + leaves[-4:] if isinstance(leaf, jax.Array)]
-        _last_results = [*map(weakref.ref, ends)] or None
+        del leaves[4:-4]  # a few are enough to find the state among them
+        _last_results = [*map(weakref.ref, leaves)] or None
 
 
 def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callable[[], Any]) -> Any:
