@@ -176,7 +176,7 @@ def _takes_any(inputs: Any, results: list[weakref.ref[Any]]) -> bool:
         alive = result()
         for leaf in leaves:
             if leaf is alive:
-                return type(leaf) is not np.ndarray  # a float0 result, which no device holds
+                return not isinstance(leaf, np.ndarray)  # a float0 result, which no device holds
     return False
 
 
