@@ -1,6 +1,5 @@
 #include "transport/exchange.h"
 
-#include <functional>
 #include <list>
 
 #include "base/collective.h"
@@ -14,6 +13,19 @@ namespace mpijax {
 
 using mpi::Transfer;
 using shm::Parcel;
+
+namespace {
+
+bool test_all(std::list<Transfer>& transfers) {
+  bool finished = true;
+  for (Transfer& transfer : transfers) {
+    finished &= transfer.test();
+    transfer.announce();
+  }
+  return finished;
+}
+
+}  // namespace
 
 Exchange::Exchange(Group group, const std::vector<int>& nodes) : group_(group) {
   for (int rank = 0; rank < group.size; ++rank) {
@@ -55,21 +67,20 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
 
   for (std::optional<Wait> wait(std::in_place, reason);;) {
     bool moved = false, finished = true;
-    const auto advance = [&](std::span<Parcel> parcels, std::list<Transfer>& transfers, auto move) {
-      for (Parcel& parcel : parcels) {
-        if (parcel.finished || !is_near(parcel)) continue;
-        moved |= std::invoke(move, *mailboxes_, local_ranks_[parcel.peer], parcel);
-        finished &= parcel.finished;
-        if (!parcel.finished)
-          journal::await(&transfers == &outgoing ? holder(parcel) : parcel.peer);
-      }
-      for (Transfer& transfer : transfers) {
-        finished &= transfer.test();
-        transfer.announce();
-      }
-    };
-    advance(sends, outgoing, &shm::Mailboxes::send);
-    advance(receives, incoming, &shm::Mailboxes::receive);
+    for (Parcel& parcel : sends) {
+      if (parcel.finished || !is_near(parcel)) continue;
+      moved |= mailboxes_->send(local_ranks_[parcel.peer], parcel);
+      finished &= parcel.finished;
+      if (!parcel.finished) journal::await(holder(parcel));
+    }
+    finished &= test_all(outgoing);
+    for (Parcel& parcel : receives) {
+      if (parcel.finished || !is_near(parcel)) continue;
+      moved |= mailboxes_->receive(local_ranks_[parcel.peer], parcel);
+      finished &= parcel.finished;
+      if (!parcel.finished) journal::await(parcel.peer);
+    }
+    finished &= test_all(incoming);
     if (finished) break;
     moved ? void(wait.emplace(reason)) : wait->pause();
   }
