@@ -81,8 +81,8 @@ void complete(Pending& pending) {
   for (Wait wait(Wait::kForMessage); !pending.test();) wait.pause();
 }
 
-Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
-                  std::span<const Span> received, Envelope from) {
+Envelope send_and_receive(const Frame& frame, std::span<const Span> sent, Envelope to,
+                          std::span<const Span> received, Envelope from) {
   frame.device.wait();
   Transfer incoming(Transfer::kPolledReceive, frame.comm.message_comm, received, from,
                     frame.device.memory);
@@ -97,8 +97,8 @@ Envelope exchange(const Frame& frame, std::span<const Span> sent, Envelope to,
 }
 
 // Through host memory. A message is not cut into pieces, since its partner may be mpi4py.
-Envelope exchange_copies(const Frame& frame, std::span<const Span> sent, Envelope to,
-                         std::span<const Span> received, Envelope from) {
+Envelope send_and_receive_copies(const Frame& frame, std::span<const Span> sent, Envelope to,
+                                 std::span<const Span> received, Envelope from) {
   frame.usage.transport = "staged over mpi";
   std::vector<std::size_t> leaf_bytes;
   for (const Span& span : received) leaf_bytes.push_back(span.bytes);
@@ -146,7 +146,8 @@ void sendrecv(const Frame& frame) {
   }
   const bool direct = !frame.device.is_gpu() ||
                       (gpu::messages_go_direct() && sent.size() < 2 && received.size() < 2);
-  const Envelope status = (direct ? exchange : exchange_copies)(frame, sent, to, received, from);
+  const Envelope status =
+      (direct ? send_and_receive : send_and_receive_copies)(frame, sent, to, received, from);
   requests::sweep();
   set_status(frame, {{status.peer}}, {{status.tag}});
 }

@@ -48,6 +48,16 @@ Transport& Communicator::route() {
   return *route_;
 }
 
+Halos& Communicator::halos() {
+  if (!halos_) {
+    // Making them waits inside MPI, where a rank that never comes could not be reported.
+    const Call call{"the first exchange()", "its caller", 1};
+    run({.kind = Kind::kBarrier, .call = &call});
+    halos_ = std::make_unique<Halos>(group, membership.nodes);
+  }
+  return *halos_;
+}
+
 std::string Communicator::route_name() const {
   const Route route = lacks_memory_ ? Route::kMpi : preferred_route(membership.nodes);
   return route == Route::kShm ? "shm" : route == Route::kTwoLevel ? "two-level" : "mpi";

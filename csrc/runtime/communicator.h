@@ -11,6 +11,7 @@
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "runtime/lockstep.h"
+#include "transport/halos.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -39,19 +40,23 @@ class Communicator {
     std::vector<Leaf> leaves;
     std::vector<Rows> sent, received;
     std::vector<Span> operands, results;
+    std::vector<HaloAxis> axes;
+    std::vector<Field> fields;
   } scratch;
 
   // For one that was made without an MPI communicator. Collective over its own ranks alone, which
   // must all have the same `layout`. The parent has the world's ranks, in order.
   void carve_from(const Communicator& parent);
 
-  // Collective on first use, which is why wrapping a communicator communicates nothing.
+  // These are collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
+  Halos& halos();
   // Communicates nothing, so before the first use it is a forecast.
   std::string route_name() const;
   void forget_route() {
     forget_gpu_routes();
     route_.reset();
+    halos_.reset();
   }
   void forget_gpu_routes() { gpu_routes_.reset(); }
   // Throws if work that was queued on a GPU has failed.
@@ -89,6 +94,7 @@ class Communicator {
 
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;
+  std::unique_ptr<Halos> halos_;
   bool lacks_memory_ = false;
 };
 

@@ -25,13 +25,9 @@ class Target(Protocol):
 
 def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
     """The call in words. Its hash is the signature that the ranks compare."""
-    parts = []
+    parts, own_axes = [], operation.by_rows + plan.options.own_axes
     for i, (label, aval) in enumerate(zip(plan.labels, avals, strict=False)):
-        shape = (
-            shape_behind(aval.shape)
-            if operation.stands_in(plan, i)
-            else aval.shape[operation.by_rows :]
-        )
+        shape = shape_behind(aval.shape) if operation.stands_in(plan, i) else aval.shape[own_axes:]
         parts.append(f"{label} {aval.dtype}{list(shape)}".strip())
     if operation.by_rows:
         parts = [f"rows of {', '.join(parts)}"]

@@ -215,7 +215,7 @@ class Operation:
         if self.batch_together or plan.phase == Phase.COTANGENT:
             batched = [any(batched)] * len(leaves)
         # Ranks may batch along different axes, so the lanes move to a fixed one.
-        position = int(self.by_rows)
+        position = self.by_rows + plan.options.own_axes
         for i, axis in enumerate(leaf_axes):
             if batched[i]:
                 leaves[i] = lanes_at(leaves[i], axis, position)

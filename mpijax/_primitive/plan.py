@@ -20,6 +20,7 @@ class Options:
     """The static arguments of one family of operations, as a frozen dataclass."""
 
     num_sent: int = 0  # the leading leaves that have no result
+    own_axes: int = 0  # the leading axes of a leaf, along which ranks may have other lengths
 
     def shared(self) -> list[str]:
         """In words, what all ranks must agree on."""

@@ -1,0 +1,50 @@
+#include "handlers/operations.h"
+
+namespace mpijax::operations {
+
+void exchange(const Frame& frame) {
+  const auto widths = frame.option<Integers>("widths"),
+             neighbours = frame.option<Integers>("neighbours");
+  const bool is_adjoint = frame.option("is_adjoint");
+  require(widths.size() > 0 && neighbours.size() == 2 * widths.size(),
+          "two neighbours for each axis");
+  for (const std::int64_t rank : neighbours)
+    require(kNobody <= rank && rank < frame.comm.group.size, "a rank of the communicator");
+  auto& axes = frame.comm.scratch.axes;
+  axes.clear();
+  for (std::size_t i = 0; i < widths.size(); ++i) {
+    axes.push_back({{static_cast<int>(neighbours[2 * i]), static_cast<int>(neighbours[2 * i + 1])},
+                    static_cast<std::size_t>(widths[i])});
+  }
+
+  auto& fields = frame.comm.scratch.fields;
+  fields.clear();
+  for (std::size_t i = 0; i < frame.num_results(); ++i) {
+    const Array in = frame.arg(i), out = frame.result(i);
+    const auto lengths = out.buffer.dimensions();
+    require(in.bytes == out.bytes && lengths.size() >= axes.size(), "blocks of the grid");
+    if (in.data != out.data) frame.device.copy(out.data, in.data, in.bytes);
+    std::size_t cell_bytes = ffi::ByteWidth(out.buffer.element_type());
+    for (std::size_t axis = 0; axis < lengths.size(); ++axis) {
+      if (axis >= axes.size()) cell_bytes *= lengths[axis];
+      require(axis >= axes.size() || (0 <= widths[axis] && widths[axis] <= lengths[axis] / 3),
+              "blocks as thick as their ghost cells");
+    }
+    fields.push_back({out.data,
+                      {lengths.begin(), axes.size()},
+                      cell_bytes,
+                      is_adjoint ? frame.kernel(i, out, cell_bytes) : nullptr});
+  }
+
+  Halos& halos = frame.comm.halos();
+  frame.comm.lockstep.enter_collective();
+  try {
+    const char* const transport = halos.run({frame.call, frame.device, axes, fields, is_adjoint});
+    if (settings.log) frame.usage = {halos.bytes_sent(), transport};
+  } catch (...) {
+    frame.comm.lockstep.take_back();
+    throw;
+  }
+}
+
+}  // namespace mpijax::operations

@@ -1,0 +1,174 @@
+#include "transport/halos.h"
+
+#include "base/collective.h"
+
+namespace mpijax {
+namespace {
+
+enum Side { kBelow, kAbove };
+enum Layer { kGhost, kEdge };  // the edge is the outermost part of a rank's own cells
+
+constexpr std::size_t kAlignment = 16;  // of a field's part of a message, for adding in place
+
+// The cells of one field that cross one side of the block.
+class Face {
+ public:
+  Face(const Field& field, std::span<const HaloAxis> axes, std::size_t axis, int side, Layer layer)
+      : field_(field), axes_(axes), axis_(axis), side_(side), layer_(layer) {}
+
+  std::size_t bytes() const {
+    std::size_t bytes = field_.cell_bytes;
+    for (std::size_t i = 0; i < axes_.size(); ++i) bytes *= range(i).count;
+    return bytes;
+  }
+
+  void pack(const Device& device, std::byte* to) const {
+    const bool is_gpu = device.is_gpu();
+    for_each_run([&](const std::byte* run, std::size_t bytes) {
+      is_gpu ? device.to_host(to, run, bytes) : copy_run(to, run, bytes);
+      to += bytes;
+    });
+  }
+
+  void unpack(const Device& device, const std::byte* from) const {
+    const bool is_gpu = device.is_gpu();
+    for_each_run([&](std::byte* run, std::size_t bytes) {
+      is_gpu ? device.from_host(run, from, bytes) : copy_run(run, from, bytes);
+      from += bytes;
+    });
+  }
+
+  void zero(const Device& device) const {
+    for_each_run([&](std::byte* run, std::size_t bytes) { device.zero(run, bytes); });
+  }
+
+ private:
+  // Across the last axis a run is one number, for which a call of memcpy would take the most time.
+  static void copy_run(std::byte* to, const std::byte* from, std::size_t bytes) {
+    bytes == 4   ? copy_bytes(to, from, 4)
+    : bytes == 8 ? copy_bytes(to, from, 8)
+                 : copy_bytes(to, from, bytes);
+  }
+
+  Rows range(std::size_t i) const {
+    const std::size_t length = field_.lengths[i], width = axes_[i].width;
+    if (i == axis_) {
+      const std::size_t inset = layer_ == kEdge ? width : 0;
+      return {side_ == kBelow ? inset : length - width - inset, width};
+    }
+    const auto margin = [&](Side side) {
+      return i < axis_ && axes_[i].neighbours[side] != kNobody ? 0 : width;
+    };
+    return {margin(kBelow), length - margin(kBelow) - margin(kAbove)};
+  }
+
+  template <class Visit>
+  void for_each_run(const Visit& visit) const {
+    if (bytes() != 0) visit_runs(0, 0, range(axes_.size() - 1), visit);
+  }
+
+  // `outer` is the flat index along the axes before `i`.
+  template <class Visit>
+  void visit_runs(std::size_t i, std::size_t outer, Rows last, const Visit& visit) const {
+    const std::size_t cell = field_.cell_bytes, row = field_.lengths.back() * cell;
+    std::byte* const start = field_.data + last.first * cell;
+    if (axes_.size() == 1) return visit(start, last.count * cell);
+    const Rows rows = range(i);
+    const std::size_t first = outer * field_.lengths[i] + rows.first;
+    for (std::size_t index = first; index < first + rows.count; ++index) {
+      i + 2 == axes_.size() ? visit(start + index * row, last.count * cell)
+                            : visit_runs(i + 1, index, last, visit);
+    }
+  }
+
+  const Field& field_;
+  std::span<const HaloAxis> axes_;
+  std::size_t axis_;
+  int side_;
+  Layer layer_;
+};
+
+void grow(std::vector<std::byte>& buffer, std::size_t bytes) {
+  if (buffer.size() < bytes) buffer.resize(bytes);
+}
+
+}  // namespace
+
+Halos::Halos(Group group, const std::vector<int>& nodes)
+    : comm_(group.comm, 0, group.rank),
+      rank_(group.rank),
+      exchange_({comm_.get(), group.rank, group.size}, nodes) {}
+
+const char* Halos::run(const HaloCall& c) {
+  transport_ = "local";
+  bytes_sent_ = 0;
+  for (std::size_t i = 0; i < c.axes.size(); ++i)
+    run_axis(c, c.is_adjoint ? c.axes.size() - 1 - i : i);
+  return transport_;
+}
+
+void Halos::run_axis(const HaloCall& c, std::size_t axis) {
+  const HaloAxis& along = c.axes[axis];
+  if (along.width == 0) return;
+  std::size_t face_bytes = 0;
+  for (const Field& field : c.fields)
+    face_bytes += round_up(Face(field, c.axes, axis, kBelow, kEdge).bytes(), kAlignment);
+  grow(outgoing_, 2 * face_bytes);
+  grow(incoming_, 2 * face_bytes);
+
+  // Calls visit(face, its field, its side, its place in a message).
+  const auto for_each_face = [&](Layer layer, auto visit) {
+    for (const int side : {kBelow, kAbove}) {
+      if (along.neighbours[side] == kNobody) continue;
+      std::size_t offset = 0;
+      for (const Field& field : c.fields) {
+        const Face face(field, c.axes, axis, side, layer);
+        visit(face, field, side, offset);
+        offset += round_up(face.bytes(), kAlignment);
+      }
+    }
+  };
+
+  for_each_face(c.is_adjoint ? kGhost : kEdge,
+                [&](const Face& face, const Field&, int side, std::size_t offset) {
+                  face.pack(c.device, outgoing_.data() + side * face_bytes + offset);
+                  if (c.is_adjoint) face.zero(c.device);
+                });
+  c.device.wait();
+  trade(c, along, face_bytes);
+  for_each_face(c.is_adjoint ? kEdge : kGhost,
+                [&](const Face& face, const Field& field, int side, std::size_t offset) {
+                  std::byte* const arrived = incoming_.data() + (1 - side) * face_bytes + offset;
+                  if (c.is_adjoint) {
+                    grow(addend_, face.bytes());
+                    face.pack(c.device, addend_.data());
+                    c.device.wait();
+                    const void* const terms[] = {addend_.data(), arrived};
+                    field.sum->fold(arrived, terms, 2, face.bytes() / field.sum->width);
+                  }
+                  face.unpack(c.device, arrived);
+                });
+  c.device.wait();
+}
+
+void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes) {
+  const auto [below, above] = axis.neighbours;
+  if (below == rank_) return outgoing_.swap(incoming_);
+  shm::Parcel sends[2], receives[2];
+  std::size_t count = 0;
+  const auto add = [&](int peer, std::size_t sent_at, std::size_t received_at, std::size_t bytes) {
+    if (peer == kNobody) return;
+    sends[count] = {peer, {outgoing_.data() + sent_at, bytes}, c.call.signature};
+    receives[count++] = {peer, {incoming_.data() + received_at, bytes}, c.call.signature};
+    bytes_sent_ += bytes;
+  };
+  if (below == above) {
+    add(below, 0, 0, 2 * face_bytes);
+  } else {
+    add(below, 0, face_bytes, face_bytes);
+    add(above, face_bytes, 0, face_bytes);
+  }
+  if (count != 0) transport_ = exchange_.run({sends, count}, {receives, count});
+}
+
+}  // namespace mpijax
