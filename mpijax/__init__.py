@@ -12,7 +12,7 @@ if _config.sharding:  # This has to come before anything imports JAX.
 
     _bridge_library.import_jaxlib()
 
-from . import compat, random, stats
+from . import compat, linalg, random, stats
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.sealing import jit
 from ._runtime import lifecycle as _lifecycle
@@ -35,6 +35,7 @@ from .comm import Comm, local_rank, rank, size, synchronize, world
 from .config import config
 from .extremes import argmax, argmin, max, min
 from .gpu import use_local_gpu
+from .grids import Grid
 from .logspace import log_softmax, logmeanexp, logsumexp, softmax
 from .p2p import recv, send, sendrecv, shift
 from .ragged import allgatherv, alltoallv, gatherv, scatterv
@@ -50,6 +51,7 @@ __all__ = [
     "ANY_SOURCE",
     "ANY_TAG",
     "Comm",
+    "Grid",
     "Request",
     "Status",
     "all",
@@ -77,6 +79,7 @@ __all__ = [
     "is_initialized",
     "isend",
     "jit",
+    "linalg",
     "local_rank",
     "log_softmax",
     "logmeanexp",

@@ -24,6 +24,8 @@ def functions():
     operations = {n: entry.call for n, entry in catalogue().items() if n not in with_arithmetic}
     reductions = "sum prod mean var std max min any all logsumexp logmeanexp softmax log_softmax"
 
+    grid = m.Grid(1)
+
     def series(x):
         return jax.lax.concatenate([x, chains], 1)
 
@@ -41,6 +43,9 @@ def functions():
         "keys": lambda x: jax.random.key_data(m.random.rank_key(m.random.shared_key(key))),
         **{f"{n} of all": getattr(m, n) for n in ["argmax", "argmin", "cov"]},
         **{f"masked {n}": lambda x, n=n: getattr(m, n)(x, where=mask) for n in reductions.split()},
+        "norm": m.linalg.norm,
+        "cg": lambda x: m.linalg.cg(lambda v: v + v, x)[0],
+        "exchange": lambda x: grid.exchange(jax.lax.concatenate([x, x], 0)),
         "average": lambda x: m.average(x, 0, weights=weights),
         "weighted cov": lambda x: m.cov(x, weights=weights),
         "quantile": lambda x: stats.quantile(x, q, 0),
