@@ -12,12 +12,14 @@ from pathlib import Path
 import cases
 import jax
 import peers
+import programs
 from mpi4py import MPI
 from timing import WORLD, compare, cpu_ticks
 from units import duration
 
 import mpijax
 
+GROUPS = cases.GROUPS | {"halos": programs.halos, "solvers": programs.solvers}
 Times = dict[str, dict[str, float]]  # seconds, by case and implementation
 
 
@@ -51,7 +53,7 @@ def plot(results: Times, title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=cases.GROUPS, default=list(cases.GROUPS))
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--no-gloo", action="store_true")
@@ -67,7 +69,7 @@ def main() -> None:
     lines += ["| Group | Case | mpijax | Others (their time over ours) |", "|---|---|---|---|"]
     results, start = {}, cpu_ticks()
     for group in args.only:
-        work = cases.GROUPS[group]()
+        work = GROUPS[group]()
         results[group] = {case: compare(runners, args.rounds) for case, runners in work}
         lines += rows(group, results[group])
         if WORLD.rank == 0:

@@ -17,10 +17,11 @@ from timing import WORLD
 from units import duration
 
 import mpijax
-from mpijax import stats
+from mpijax import linalg, stats
 
 RANK, SIZE = WORLD.rank, WORLD.size
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+GRID = mpijax.Grid(2, periodic=True)
 WITHOUT_DATA = (
     "barrier init is_initialized jit local_rank rank recover size synchronize use_local_gpu world"
 )
@@ -64,6 +65,11 @@ CASES: dict[str, Callable[[Array], Any]] = {
     **whole(mpijax, "logsumexp logmeanexp softmax log_softmax"),
     "average": lambda x: mpijax.average(x, weights=abs(x)),
     "cov": lambda x: mpijax.cov(x.reshape(-1, 10)),
+    "norm": linalg.norm,
+    "vdot": lambda x: linalg.vdot(x, x),
+    "cg": lambda x: linalg.cg(lambda v: (1 + x * x) * v, x, maxiter=10),
+    "gmres": lambda x: linalg.gmres(lambda v: (1 + x * x) * v, x, restart=10, maxiter=1),
+    "Grid.exchange": lambda x: GRID.exchange(chains(x)),
     "Moments": lambda x: stats.Moments.of(x).update(x, abs(x)).allreduce(),
     "chain_stats": lambda x: stats.chain_stats(chains(x)),
     "mcse": lambda x: stats.mcse(x.reshape(4, -1)),
@@ -82,7 +88,7 @@ CASES: dict[str, Callable[[Array], Any]] = {
 
 def unmeasured() -> list[str]:
     measured = {word for name in CASES for word in name.split()}
-    public = [(name, getattr(m, name)) for m in (mpijax, stats) for name in m.__all__]
+    public = [(name, getattr(m, name)) for m in (mpijax, linalg, stats) for name in m.__all__]
     functions = {name for name, value in public if callable(value) and name.islower()}
     return sorted(functions - measured - set(WITHOUT_DATA.split()))
 

@@ -11,13 +11,16 @@ import mpijax
 MODULES = {
     "mpijax": (mpijax, mpijax.__all__),
     "mpijax.stats": (mpijax.stats, mpijax.stats.__all__),
+    "mpijax.linalg": (mpijax.linalg, mpijax.linalg.__all__),
     "mpijax.random": (mpijax.random, ["rank_key", "shared_key"]),
     "mpijax.compat": (mpijax.compat, mpijax.compat.__all__),
 }
 
 
 def heading(name: str, value: Any) -> str:
-    if isinstance(value, property) or (inspect.isclass(value) and value is not mpijax.Comm):
+    if isinstance(value, property) or (
+        inspect.isclass(value) and value not in (mpijax.Comm, mpijax.Grid)
+    ):
         return f"{name}({', '.join(value._fields)})" if hasattr(value, "_fields") else name
     parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
     return f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"

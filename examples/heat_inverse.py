@@ -1,6 +1,6 @@
 """Recovers the initial state of a 2-D diffusion from its final state.
 
-Each rank holds a strip of the plate, and gradient descent runs through the halo exchanges:
+Each rank holds a block of the plate, and gradient descent runs through the halo exchanges:
 
     mpiexec -n 2 python examples/heat_inverse.py --plot heat.png
 """
@@ -21,20 +21,12 @@ CELLS = 48  # along each side; the edges are held at zero
 STEPS = 20
 RATE = 0.2
 
-STRIPS = np.array_split(np.arange(CELLS), mpijax.size())
-COUNTS = [len(strip) for strip in STRIPS]
-OWN = STRIPS[mpijax.rank()]
+GRID = mpijax.Grid(2)
 
 
-def with_halo(strip: Array) -> Array:
-    above = mpijax.shift(strip[-1:], 1, periodic=False)
-    below = mpijax.shift(strip[:1], -1, periodic=False)
-    return jnp.pad(jnp.concatenate([above, strip, below]), ((0, 0), (1, 1)))
-
-
-def diffuse(start: Array, pad: Callable[[Array], Array] = with_halo) -> Array:
+def diffuse(start: Array, exchange: Callable[[Array], Array] = GRID.exchange) -> Array:
     def step(u: Array, _: None) -> tuple[Array, None]:
-        p = pad(u)
+        p = exchange(jnp.pad(u, 1))
         return u + RATE * (p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:] - 4 * u), None
 
     return jax.lax.scan(step, start, length=STEPS)[0]
@@ -61,7 +53,7 @@ def recover(observed: Array) -> Array:
 
 def one_process_gradient(guess: Array, observed: Array) -> Array:
     def whole_misfit(guess: Array) -> Array:
-        return ((diffuse(guess, lambda u: jnp.pad(u, 1)) - observed) ** 2).sum() / 2
+        return ((diffuse(guess, lambda u: u) - observed) ** 2).sum() / 2
 
     return jax.grad(whole_misfit)(guess)
 
@@ -85,9 +77,9 @@ def main() -> None:
     truth = sum(
         np.exp(-((y - a) ** 2 + (x - b) ** 2) / 16) for a, b in [(24, 15), (18, 30), (29, 33)]
     )
-    observed = diffuse(truth[OWN])
-    strips = observed, recover(observed), gradient(observed, observed)
-    observed, recovered, slope = mpijax.gatherv(strips, COUNTS)
+    observed = diffuse(truth[GRID.slices(truth.shape)])
+    blocks = observed, recover(observed), gradient(observed, observed)
+    observed, recovered, slope = GRID.gather(blocks, truth.shape)
     if mpijax.rank() == 0:
         difference = abs(slope - one_process_gradient(observed, observed)).max()
         print(f"gradient differs from one process's by {difference:.1e}")

@@ -35,6 +35,12 @@ def test_heat_inverse_has_the_one_process_gradient(tmp_path):
     assert (tmp_path / "heat.png").exists()
 
 
+def test_poisson_has_the_exact_potential_and_gradient():
+    report = example("poisson.py", ranks=4).stdout
+    errors = re.findall(r"exact one by (\S+)", report)
+    assert "converged: True" in report and len(errors) == 2 and max(map(float, errors)) < 1e-8
+
+
 def test_minsr_takes_the_same_steps_as_sr():
     options = "--steps", "3", "--draws", "4"
     sr, minsr = (example("vmc_ising.py", "--solver", s, *options).stdout for s in ("sr", "minsr"))
