@@ -13,7 +13,7 @@ from jax import Array
 from ._arrays import placeholders
 from ._arrays.leaves import PyTree, as_arrays
 from ._ops import halos
-from ._primitive.eager import public
+from ._primitive.eager import collective, public
 from ._primitive.operation import plan_for
 from ._runtime import checks
 from ._runtime.mpi import MPI
@@ -145,7 +145,7 @@ class Grid:
 
         All ranks pass the root's shape; off the root a ``jax.ShapeDtypeStruct`` will do.
         """
-        return _scatter(root_operand(x, root, self.comm), self, root, comm=self.comm)
+        return _scatter_from(x, self, root, comm=self.comm)
 
     def free(self) -> None:
         """Collective. Releases the grid's communicators."""
@@ -207,6 +207,11 @@ def _gather(x: PyTree, grid: Grid, lengths: Shape, root: int, *, comm: Comm) -> 
 
     cells = jax.tree.map(lambda leaf: _cells(leaf, ndim), x)
     return jax.tree.map(join, gatherv(cells, counts, root, comm=comm))
+
+
+@collective
+def _scatter_from(x: PyTree, grid: Grid, root: int, *, comm: Comm) -> PyTree:
+    return _scatter(root_operand(x, root, comm), grid, root, comm=comm)
 
 
 @public("grid", "root")

@@ -77,6 +77,11 @@ def with_a_bad_operator_under_grad(comm):
         jax.grad(lambda x: mpijax.allreduce(x, "total", comm=comm))(100.0)
 
 
+def with_too_large_an_integer_for_mpi4jax(comm):
+    with pytest.raises(OverflowError):
+        mpijax.compat.mpi4jax.bcast(np.int64(2**40), 0, comm=comm)
+
+
 def with_a_bad_root_operand(comm):
     with pytest.raises(TypeError, match="the root's x"):
         mpijax.scatter(jax.ShapeDtypeStruct((3,), "float32"), mpijax.rank(), comm=comm)
@@ -89,6 +94,7 @@ LOSSES = {
     "refused message": after_a_refused_message,
     "bad argument": with_a_bad_argument,
     "bad operator under grad": with_a_bad_operator_under_grad,
+    "integer in the drop-in": with_too_large_an_integer_for_mpi4jax,
     "bad root operand": with_a_bad_root_operand,
 }
 

@@ -95,8 +95,9 @@ def _is_hashable(*values: Any) -> bool:
 def _note_refusal(name: str, comm: CommLike, error: Exception) -> None:
     """A program that is only being traced loses no call, but plain grad and vmap run at once."""
     with contextlib.suppress(RuntimeError, TypeError, ValueError), lenient():  # for a bad `comm`
-        if not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
-            queue.note_refused(Use(resolve(comm)._id, name.lstrip("_")), error)
+        use = Use(resolve(comm)._id, name.lstrip("_"))  # first, since JAX cannot compute in a fork
+        if is_eager() or not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
+            queue.note_refused(use, error)
 
 
 def collective(function: Function) -> Function:

@@ -16,7 +16,7 @@ from .._arrays.leaves import check_integers_fit
 from .._ops import operators
 from .._ops import reduce as reducing
 from .._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
-from .._primitive.eager import public
+from .._primitive.eager import collective, public
 from .._primitive.operation import Operation, plan_for
 from ..comm import CommLike, resolve
 from ..config import config, parse
@@ -87,6 +87,7 @@ def _allreduce_sum(x: Array, *, comm: CommLike) -> Array:
     return reducing.reduce_with(_sum, plan_for("allreduce", comm, reducing.Reduction()), x, "sum")
 
 
+@collective
 def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The reduction, on every rank. The transpose of a sum is the identity."""
     _refuse_token(token)
@@ -95,30 +96,35 @@ def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOK
     return collectives.allreduce(_array(x), op, comm=comm)
 
 
+@collective
 def allgather(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The ranks' arrays, stacked."""
     _refuse_token(token)
     return collectives.allgather(_array(x), comm=comm)
 
 
+@collective
 def alltoall(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Sends row i to rank i."""
     _refuse_token(token)
     return collectives.alltoall(_array(x), comm=comm)
 
 
+@collective
 def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
     """Waits for all ranks."""
     _refuse_token(token)
     collectives.barrier(comm=comm)
 
 
+@collective
 def bcast(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The root's array."""
     _refuse_token(token)
     return collectives.bcast(_array(x), root, comm=comm)
 
 
+@collective
 def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The ranks' arrays, stacked, on the root. The others get their ``x`` back."""
     _refuse_token(token)
@@ -126,6 +132,7 @@ def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) 
     return rows if resolve(comm).rank == root else x
 
 
+@collective
 def reduce(
     x: Any, op: MPI.Op, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN
 ) -> Array:
@@ -135,12 +142,14 @@ def reduce(
     return total if resolve(comm).rank == root else x
 
 
+@collective
 def scan(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """The reduction over the ranks up to and including this one."""
     _refuse_token(token)
     return collectives.scan(_array(x), _operator(op), comm=comm)
 
 
+@collective
 def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """This rank's row of the root's array. The others pass an array like one row."""
     _refuse_token(token)
