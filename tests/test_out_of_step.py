@@ -227,7 +227,7 @@ def test_a_call_that_timed_out_meets_no_latecomer():
         with timeout(0.3), pytest.raises(RuntimeError, match="timed out"):
             mpijax.allreduce(100.0)
     MPI.COMM_WORLD.Barrier()
-    with pytest.raises(RuntimeError, match=r"out of step.*mpijax.recover\(\)"):
+    with pytest.raises(RuntimeError, match=r"out of step.*mpijax.recover\(\).*rank 1 timed out"):
         mpijax.allreduce(2.0)
     check_recovery()
 

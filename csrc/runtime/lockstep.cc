@@ -20,6 +20,8 @@ std::int64_t lead(std::uint64_t count, std::uint64_t other) {
 }
 constexpr auto lead_in_lapses = lead<15>, lead_in_position = lead<32>;
 
+constexpr std::string_view kBecause = " That failure was: ";
+
 std::string out_of_step(int rank, std::string_view deed) {
   return text("out of step: rank ", rank, ' ', deed,
               ", so this call could meet another step's. To go on, call mpijax.recover() on all "
@@ -47,6 +49,9 @@ void Lockstep::lapse(std::uint32_t lost, bool loses_messages) {
 
 void Lockstep::fail(std::string reason) {
   failure_ = std::move(reason);
+  const std::size_t quoted = failure_.rfind(kBecause);
+  presence::post_reason(
+      identity_, failure_.substr(quoted == std::string::npos ? 0 : quoted + kBecause.size()));
   presence::advance(presence::Stage::kAlarmed);
   post();
 }
@@ -73,8 +78,11 @@ std::optional<presence::Report> Lockstep::report_on(int rank) const {
 }
 
 std::optional<std::string> Lockstep::trouble_of(int rank, Standing theirs) const {
+  if (theirs.has_failed) {
+    const std::string reason = presence::reason_of(world_ranks_[rank], identity_);
+    return text(out_of_step(rank, "has given up a call"), reason.empty() ? "" : kBecause, reason);
+  }
   if (theirs.is_recovering) return out_of_step(rank, "has gone on to mpijax.recover()");
-  if (theirs.has_failed) return out_of_step(rank, "has given up a call that failed there");
   if (lead_in_lapses(theirs.lapses, lapses_) <= 0) return {};
   return out_of_step(rank, "has left out a call after an error that this rank did not have");
 }

@@ -55,6 +55,8 @@ struct alignas(4096) Page {
   std::atomic<int> status;
   Count turns[255];
   Posting standings[120];
+  std::atomic<std::uint64_t> reason_identity;
+  char reason[2048];
   alignas(128) std::atomic<std::uint64_t> postings;  // used on the first page only
   alignas(128) std::byte notes[kNoteBytes];
 
@@ -169,6 +171,22 @@ void post(std::uint64_t identity, Standing standing) {
   Posting* const slot = slot_for(slots, identity);
   (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, standing);
   ++*postings;
+}
+
+void post_reason(std::uint64_t identity, std::string_view reason) {
+  Page& page = own_page();
+  page.reason_identity = 0;
+  page.reason[reason.copy(page.reason, sizeof page.reason - 1)] = '\0';
+  page.reason_identity = identity;
+}
+
+std::string reason_of(int world_rank, std::uint64_t identity) {
+  const std::optional<int> local_rank = local_rank_of(world_rank);
+  if (!local_rank) return {};
+  const Page& page = board->page(*local_rank);
+  if (page.reason_identity != identity) return {};
+  std::string reason(page.reason);  // its last byte is always zero
+  return page.reason_identity == identity ? reason : std::string();
 }
 
 Report own_report(Question question) { return own_page().report(question); }

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/group.h"
@@ -81,6 +83,9 @@ struct Standing {
 
 // `identity` is odd. Only a rank's last hundred or so are kept.
 void post(std::uint64_t identity, Standing standing);
+// The reason for a rank's latest failure, so that those whom it stops can tell it too.
+void post_reason(std::uint64_t identity, std::string_view reason);
+std::string reason_of(int world_rank, std::uint64_t identity);  // empty if it is not known
 // Counts the postings on this node, so that a call need look at them only when there is news.
 inline std::atomic<std::uint64_t>* postings = new std::atomic<std::uint64_t>(0);
 

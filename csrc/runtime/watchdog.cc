@@ -168,9 +168,6 @@ class Watchdog {
 
     if (cycle) {
       stop(now, *cycle);
-    } else if (finding.excuse && !may_still_arrive) {
-      stop(now, text(name_self(), " waits ", finding.description(), ", but the ranks are ",
-                     *finding.excuse));
     } else if (is_interrupted() && now - wait_.since >= kPatience) {
       stop(now, text(name_self(), " was interrupted after waiting ", where));
     } else if (!finding.gone.empty() && !may_still_arrive) {
@@ -178,6 +175,9 @@ class Watchdog {
            text(name_self(), " waits ", finding.description(), ", but ", finding.name(finding.gone),
                 finding.died ? " died" : " exited without making the matching call",
                 ". All ranks must make, and differentiate, the same calls."));
+    } else if (finding.excuse && !may_still_arrive) {
+      stop(now, text(name_self(), " waits ", finding.description(), ", but the ranks are ",
+                     *finding.excuse));
     } else if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
       stop(now, text(name_self(), " waits ", finding.description(), ", but the program on ",
                      finding.name(finding.ending), " ended over ", settings.exit_grace,
