@@ -137,3 +137,11 @@ def test_an_unknown_argument_is_named():
     for call in (mpijax.allreduce, mpijax.mean, mpijax.allgather):
         with pytest.raises(TypeError, match="axis_name"):
             call(jnp.ones(2), axis_name="i")
+
+
+@on_two
+def test_forward_jacobians_of_statistics_with_an_empty_rank():
+    x, t = jnp.arange(3.0) ** 2, jnp.array([1.0, 2.0])
+    for ours, theirs in [(mpijax.var, jnp.var), (mpijax.cov, jnp.cov)]:
+        found = jax.jit(jax.jacfwd(lambda t, f=ours: f(own(x[:0], x) * t[1])))(t)
+        assert_close(found, jax.jacfwd(lambda t, f=theirs: f(x * t[1]))(t))

@@ -49,6 +49,7 @@ def functions():
         "average": lambda x: m.average(x, 0, weights=weights),
         "weighted cov": lambda x: m.cov(x, weights=weights),
         "quantile": lambda x: stats.quantile(x, q, 0),
+        "a median's gradient": jax.jit(jax.grad(lambda x: stats.quantile(x, 0.5))),
         "chain_stats": lambda x: stats.chain_stats(series(x)),
         **{n: lambda x, n=n: getattr(stats, n)(series(x)) for n in ["rhat", "ess", "mcse"]},
         "importance_stats": lambda x: stats.importance_stats(weights, x),

@@ -143,6 +143,20 @@ def test_edge_cases_are_reported(solver):
         mpijax.synchronize()
 
 
+@on_ranks(shm(2), x64=True)
+def test_cg_transposes_neither_a_real_operator_nor_its_preconditioner():
+    diagonal = uneven(np.arange(1.0, 7))
+
+    def looped(f):
+        return lambda v: jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (1, f(s[1])), (0, v))[1]
+
+    def total(b):
+        operator, inverse = looped(lambda v: diagonal * v), looped(lambda v: v / diagonal)
+        return mpijax.sum(mpijax.linalg.cg(operator, b, tol=1e-12, M=inverse)[0])
+
+    assert_close(jax.jit(mpijax.grad(total, replicated=False))(diagonal), 1 / diagonal, 1e-10)
+
+
 @on_ranks(shm(2))
 def test_the_collectives_of_an_iteration():
     def in_innermost_loop(jaxpr):

@@ -8,9 +8,9 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from .._arrays.leaves import PyTree, label
+from .._arrays.leaves import PyTree, is_inexact, label
 from .._ops.reduce import CountErrors, Reduction, allreduce, summing
-from .._primitive.anchors import empties_in, tie
+from .._primitive.anchors import anchor_of, empties_in, tie
 from .._primitive.operation import plan_for
 from .._primitive.plan import Plan
 from .._runtime.communicator import CommLike
@@ -59,7 +59,8 @@ def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, A
     flat = jax.tree.leaves(local, is_leaf=lambda part: part is None)
     parts = [part for part in flat if part is not None]
     moving = [dot for dot in jax.tree.leaves(tangents[0]) if not isinstance(dot, SymbolicZero)]
-    parts = tie(parts, empties_in(moving))
+    anchor = anchor_of([dot for dot in moving if is_inexact(dot)])
+    parts = [tie([part], anchor)[0] for part in parts]  # so that all ranks batch the same ones
     values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
     if plan is not None:
         plan = summing(plan.replace(labels=("",) * len(parts)))

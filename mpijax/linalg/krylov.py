@@ -150,7 +150,18 @@ def cg(
     takes one collective besides the operator's. Derivatives are implicit, with the same ``tol``.
     """
     comm = resolve(comm)
-    return solve(functools.partial(_cg_cycle, comm), operator, b, x0, tol, atol, maxiter, M, comm)
+    return solve(
+        functools.partial(_cg_cycle, comm),
+        operator,
+        b,
+        x0,
+        tol,
+        atol,
+        maxiter,
+        M,
+        comm,
+        is_hermitian=True,
+    )
 
 
 def gmres(

@@ -136,6 +136,7 @@ def solve(
     maxiter: Any,
     M: Operator | None,
     comm: Comm,
+    is_hermitian: bool = False,
 ) -> tuple[PyTree, SolveInfo]:
     leaves = [*map(widened, leaves_of(b, "b"))]
     layout = _Layout(as_arrays(b, "b"), jnp.result_type(*leaves))
@@ -167,6 +168,8 @@ def solve(
         return _joined(x, right), info
 
     def transposed(v: Array) -> Array:
+        if is_hermitian:
+            return precondition(v.conj()).conj()
         return jax.linear_transpose(precondition, v)(v)[0]
 
     x, info = lax.custom_linear_solve(
@@ -174,6 +177,7 @@ def solve(
         _joined(rhs, jnp.ones(1, rhs.dtype)),
         functools.partial(run, precondition),
         functools.partial(run, transposed),
+        symmetric=is_hermitian and not jnp.iscomplexobj(rhs),
         has_aux=True,
     )
     return layout.unflatten(_body(x)), info

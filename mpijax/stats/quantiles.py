@@ -121,6 +121,8 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
             )
         columns = widened(s.flattened())
         kept = columns.shape[:-1]
+        if not kept:  # checkify cannot handle the batched scatter of the gradient
+            return _quantile_of(columns, widened(q), comm, remark).astype(float_dtype(s.x.dtype))
         each = jax.vmap(lambda column: _quantile_of(column, widened(q), comm, remark), out_axes=-1)
         result = each(columns.reshape(math.prod(kept), columns.shape[-1]))
         return result.reshape(q.shape + kept).astype(float_dtype(s.x.dtype))
