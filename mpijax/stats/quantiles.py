@@ -47,7 +47,7 @@ def select(x: Array, positions: Array, comm: Comm) -> Array:
     bits = 8 * keys.dtype.itemsize
 
     def try_bit(i: Array, found: Array) -> Array:
-        guess = found | (jnp.ones((), keys.dtype) << (bits - 1 - i).astype(keys.dtype))
+        guess = found | (jnp.ones((), keys.dtype) << jnp.asarray(bits - 1 - i).astype(keys.dtype))
         below = allreduce(jnp.searchsorted(keys, guess).astype(positions.dtype), comm=comm)
         return jnp.where(below <= positions, guess, found)
 
