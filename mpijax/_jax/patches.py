@@ -48,6 +48,10 @@ def require(feature: Feature) -> None:
         )
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
 def _private(module: str) -> Any:
     return importlib.import_module(f"jax._src.{module}")
 
@@ -107,6 +111,8 @@ def _observe_jit_calls(observe: Observer) -> None:
 def _keep_calls_inside_scans() -> None:
     """Differentiating a scan hoists what has loop-invariant operands, such as a receive."""
     loops = _private("lax.control_flow.loops")
+    if _numbers(jax.__version__) >= [0, 12, 2] and not any("hoist" in name for name in dir(loops)):
+        return  # JAX has stopped doing that
     hoist = _expect(loops._scan_known_hoisting, "jaxpr.*", ".*consts", "num_.*")
 
     def hoist_nothing(*args: Any, **kwargs: Any) -> Any:
@@ -156,10 +162,7 @@ def _refuse_batched_predicates() -> None:
 
 
 def warn_if_untested() -> None:
-    def numbers(version: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", version)[:3]]
-
-    if numbers(jax.__version__) > numbers(NEWEST_TESTED):
+    if _numbers(jax.__version__) > _numbers(NEWEST_TESTED):
         warnings.warn(
             f"mpijax is tested up to jax {NEWEST_TESTED}, and this is "
             f"{jax.__version__}. A feature that it breaks raises an error; please report that.",
