@@ -9,6 +9,8 @@ from jax._src import dispatch
 from jax._src.interpreters import batching, pxla
 from jax._src.lax.control_flow import loops
 
+hoists = hasattr(loops, "_scan_known_hoisting")  # until jax 0.12.1
+
 def edit(owner, name, old, new):
     "Runs a function's source again in its module, with a change."
     import textwrap
@@ -56,12 +58,14 @@ def test_functions_that_gained_a_keyword_go_on_working(tmp_path):
             rules[lax.cond_p] = how(rules[lax.cond_p])
             lax.while_p.abstract_eval = how(lax.while_p.abstract_eval)
 
-        edit(loops, "_scan_known_hoisting", "):\\n  # To", ", *, novel):\\n  # To")
+        if hoists:
+            edit(loops, "_scan_known_hoisting", "):\\n  # To", ", *, novel):\\n  # To")
         change(with_keyword)
         jax.__version__ = "0.99.0"
         import mpijax
         change(passing_keyword)
-        loops._scan_known_hoisting = passing_keyword(loops._scan_known_hoisting)
+        if hoists:
+            loops._scan_known_hoisting = passing_keyword(loops._scan_known_hoisting)
         check_jax_alone()
         assert (in_scan(mpijax.allreduce), jax.jit(mpijax.allreduce)(2)) == (3, 2)
         assert lax.while_loop(lambda i: mpijax.allreduce(i) < 2, lambda i: i + 1, 0) == 2
@@ -107,7 +111,8 @@ def test_a_renamed_function_costs_only_its_own_feature(tmp_path):
                 features.pop(lost)()
             assert total(2) == 2 and all(works() for works in features.values())
 
-        changes = {rename_hoisting: "gradient of a scan", rename_tokens: "under jax.jit"}
+        changes = {rename_hoisting: "gradient of a scan"} if hoists else {}
+        changes |= {rename_tokens: "under jax.jit"}
         for change in (changes | {reorder_cond: "under vmap"}).items():
             if (pid := os.fork()) == 0:  # before JAX has started, so each has a JAX of its own
                 check(*change)
