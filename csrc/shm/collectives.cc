@@ -11,6 +11,9 @@ namespace {
 // Up to this many bytes from all ranks together, reading them all beats a second step.
 constexpr std::size_t kDirectBytes = 16 << 10;
 
+// How many blocks of ranks one level joins.
+constexpr int kRadix = 16;
+
 // A block of `rows` rows is sent as one stream, leaf after leaf. Calls visit(leaf, position in the
 // leaf's block, position in the window, bytes) for the window [start, start + bytes) of it.
 template <class Visit>
@@ -38,7 +41,11 @@ void Collectives::run(const Collective& c) {
     case Kind::kReduce:
     case Kind::kScan:
       return for_each_batch(c, Steps::kCapacity, [&](std::size_t bytes) {
-        const bool direct = size == 2 || bytes * size <= kDirectBytes || c.kind == Kind::kScan;
+        // A share takes a cache line or more from every rank, and a level the whole from a few.
+        if (size > Steps::kFlatSize && (c.kind == Kind::kScan || bytes * kRadix <= 64 * size))
+          return reduce_in_levels(c, bytes);
+        const bool direct = size == 2 || c.kind == Kind::kScan ||
+                            (size <= Steps::kFlatSize && bytes * size <= kDirectBytes);
         direct ? reduce_directly(c, bytes) : reduce_in_shares(c, bytes);
       });
     case Kind::kReduceScatter:
@@ -150,6 +157,47 @@ void Collectives::reduce_in_shares(const Collective& c, std::size_t bytes) {
   if (!wants_result(rank)) return;
   for_others_shares(
       [&](const Run& run) { copy_bytes(run.leaf->out + run.start, slot + run.offset, run.bytes); });
+}
+
+// At each level every rank holds the total of its block of consecutive ranks, and joins it with the
+// totals of the blocks beside it, reading one member of each. A scan also adds the earlier blocks
+// to its result.
+void Collectives::reduce_in_levels(const Collective& c, std::size_t bytes) {
+  const int rank = steps_.rank(), size = steps_.size();
+  const bool is_scan = c.kind == Kind::kScan;
+  total_.resize(std::max(total_.size(), bytes));
+  for (const Run& run : batch_) {
+    const std::byte* const own = run.leaf->in + run.start;
+    copy_bytes(total_.data() + run.offset, own, run.bytes);
+    if (own != run.leaf->out + run.start) copy_bytes(run.leaf->out + run.start, own, run.bytes);
+  }
+  bool has_result = !c.exclusive;
+  for (int block = 1; block < size; block *= kRadix) {
+    copy_bytes(steps_.begin(bytes), total_.data(), bytes);
+    steps_.meet(*c.call);
+    const int start = rank - rank % (block * kRadix), own = (rank - start) / block;
+    const int count = std::min(kRadix, (size - start + block - 1) / block);
+    const bool is_last = block * kRadix >= size;
+    if (is_last && c.kind == Kind::kReduce && rank != c.root) return;
+    const int first = c.reverse ? own + !has_result : 0;
+    const int last = c.reverse ? count - 1 : own - !has_result;
+    for (const Run& run : batch_) {
+      for (int i = 0; i < count; ++i) {
+        const int member = std::min(start + i * block + rank % block, size - 1);
+        sources_[i] = steps_.from(member) + run.offset;
+      }
+      const Kernel& kernel = *run.leaf->kernel;
+      const std::size_t elements = run.bytes / kernel.width;
+      std::byte* const result = run.leaf->out + run.start;
+      if (!is_last || !is_scan)
+        kernel.fold(is_last ? result : total_.data() + run.offset, sources_.data(), count,
+                    elements);
+      sources_[own] = result;
+      if (is_scan && first <= last)
+        kernel.fold(result, &sources_[first], last - first + 1, elements);
+    }
+    has_result |= first <= last;
+  }
 }
 
 void Collectives::reduce_scatter(const Collective& c, std::size_t bytes) {

@@ -28,6 +28,7 @@ class Collectives {
 
   void reduce_directly(const Collective& c, std::size_t bytes);
   void reduce_in_shares(const Collective& c, std::size_t bytes);
+  void reduce_in_levels(const Collective& c, std::size_t bytes);
   void reduce_scatter(const Collective& c, std::size_t bytes);
   void move(const Collective& c);
 
@@ -37,6 +38,7 @@ class Collectives {
   Steps steps_;
   std::vector<Run> batch_;
   std::vector<const void*> sources_;
+  std::vector<std::byte> total_;
 };
 
 }  // namespace mpijax::shm

@@ -15,8 +15,11 @@ namespace mpijax::shm {
 //
 // Two ranks swap slots instead, so that each writes the lines it has just read and still holds in
 // its cache. That is twice as fast between cores that share no cache.
+//
+// On a large node the flags go up a tree, and all ranks wait for its root's.
 class Steps {
  public:
+  static constexpr int kFlatSize = 16;  // the most ranks of which each reads all the others' flags
   static constexpr std::size_t kCapacity = 128 << 10;
   static constexpr std::size_t kSlotBytes = kCapacity + 2048;
   static constexpr std::size_t kBytesPerRank = 2 * kSlotBytes;
@@ -59,7 +62,13 @@ class Steps {
   }
   Header& header(int rank) const { return *reinterpret_cast<Header*>(slot(rank)); }
 
+  static constexpr int kChildren = 8;
+  // Set in `step` if the signatures in this rank's subtree differ.
+  static constexpr std::uint64_t kDiscord = std::uint64_t{1} << 63;
+
+  // These give whether all ranks have that signature.
   bool publish_and_wait(std::uint64_t signature);
+  bool meet_in_tree(std::uint64_t signature);
   [[noreturn]] void report_mismatch(const Call& call);
 
   std::byte* memory_;

@@ -2,12 +2,14 @@
 // protocol against the C++ memory model, and so against weaker processors than this one.
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "base/error.h"
 #include "journal/wait.h"
+#include "read_counter.h"
 #include "reduce/kernel.h"
 #include "shm/collectives.h"
 #include "shm/mailboxes.h"
@@ -26,10 +28,30 @@ void expect(bool condition, const char* what) {
   std::abort();
 }
 
-void run_rank(std::byte* memory, int rank, int size, int rounds) {
+Leaf leaf_of(std::vector<Value>& in, std::vector<Value>& out, std::size_t length,
+             const Kernel* kernel = find_kernel(Operator::kSum, Element::kUint32)) {
+  return {reinterpret_cast<std::byte*>(in.data()), reinterpret_cast<std::byte*>(out.data()),
+          length * sizeof(Value), kernel};
+}
+
+// Calls work(memory, collectives, rank) on a thread for each rank.
+template <class Work>
+void on_ranks(int size, Work work) {
+  std::vector<std::uint64_t> words(size * shm::Steps::kBytesPerRank / sizeof(std::uint64_t) + 8);
+  auto* const memory =
+      reinterpret_cast<std::byte*>(round_up(reinterpret_cast<std::uintptr_t>(words.data()), 64));
   std::vector<int> labels(size);
   std::iota(labels.begin(), labels.end(), 0);
-  shm::Collectives collectives({memory, rank, labels});
+  std::vector<std::jthread> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&, rank] {
+      shm::Collectives collectives({memory, rank, labels});
+      work(memory, collectives, rank);
+    });
+  }
+}
+
+void run_at_random(shm::Collectives& collectives, int rank, int size, int rounds) {
   std::mt19937 shared(size);
   for (int round = 0; round < rounds; ++round) {
     constexpr std::size_t kLengths[] = {0, 1, 12, 13, 100, 1000, 5000, 40000};
@@ -47,9 +69,7 @@ void run_rank(std::byte* memory, int rank, int size, int rounds) {
     std::vector<Value>& result = in_place(kind) ? in : out;
     std::vector<Rows> rows(size), first_row(size, {0, 1});
     for (std::size_t peer = 0; peer < rows.size(); ++peer) rows[peer] = {peer, 1};
-    const Leaf leaf{reinterpret_cast<std::byte*>(in.data()),
-                    reinterpret_cast<std::byte*>(result.data()), length * sizeof(Value),
-                    find_kernel(Operator::kSum, Element::kUint32)};
+    const Leaf leaf = leaf_of(in, result, length);
     const Call call{"stress", "here", static_cast<std::uint64_t>(round)};
     collectives.run({.kind = kind,
                      .call = &call,
@@ -73,11 +93,92 @@ void run_rank(std::byte* memory, int rank, int size, int rounds) {
       }
     }
   }
-  try {
-    const Call odd{rank ? "this" : "that", "here", rank ? 1u : 2u};
-    collectives.run({.kind = Kind::kBarrier, .call = &odd});
-    expect(false, "a mismatch went unnoticed");
-  } catch (const Error&) {
+}
+
+// Joins two ranges of ranks, and spoils the result unless the second follows the first.
+void join_ranges(void* out, const void* const* sources, int n, std::size_t count) {
+  for (std::size_t i = 0; i < 2 * count; i += 2) {
+    const auto at = [&](int source, int end) {
+      return static_cast<const Value*>(sources[source])[i + end];
+    };
+    Value first = at(0, 0);
+    for (int source = 1; source < n; ++source) {
+      if (at(source, 0) != at(source - 1, 1)) first = ~Value{0};
+    }
+    const Value last = at(n - 1, 1);
+    static_cast<Value*>(out)[i] = first;
+    static_cast<Value*>(out)[i + 1] = last;
+  }
+}
+
+void keep_rank_order(shm::Collectives& collectives, Value rank, Value size) {
+  const Kernel kernel{.width = 2 * sizeof(Value), .fold = join_ranges};
+  const Call call{"order", "here", 0};
+  for (int variant = 0; variant < 5; ++variant) {
+    const bool is_scan = variant < 4, exclusive = variant & 1, reverse = variant & 2;
+    std::vector<Value> range{rank, rank + 1};
+    const Leaf leaf = leaf_of(range, range, 2, &kernel);
+    collectives.run({.kind = is_scan ? Kind::kScan : Kind::kAllreduce,
+                     .call = &call,
+                     .leaves = {&leaf, 1},
+                     .exclusive = exclusive,
+                     .reverse = reverse});
+    const std::vector<Value> expected{is_scan && reverse ? rank + exclusive : 0,
+                                      is_scan && !reverse ? rank + !exclusive : size};
+    expect(expected[0] == expected[1] || range == expected, "rank order");
+  }
+}
+
+void notice_mismatches(shm::Collectives& collectives, int rank, int size) {
+  for (const int odd : {0, size / 2, size - 1}) {
+    try {
+      const Call call{rank == odd ? "this" : "that", "here", rank == odd ? 1u : 2u};
+      collectives.run({.kind = Kind::kBarrier, .call = &call});
+      expect(false, "a mismatch went unnoticed");
+    } catch (const Error&) {
+    }
+  }
+}
+
+// The most cache lines that any rank reads in one step of this call.
+std::size_t most_lines(int size, Kind kind, std::size_t bytes) {
+  std::mutex mutex;
+  std::size_t most = 0;
+  on_ranks(size, [&](const std::byte* memory, shm::Collectives& collectives, int) {
+    std::vector<Value> values(bytes / sizeof(Value));
+    const Leaf leaf = leaf_of(values, values, values.size());
+    const Call call{"count", "here", 0};
+    watch_reads(memory, size * shm::Steps::kBytesPerRank);
+    collectives.run({.kind = kind, .call = &call, .leaves = {&leaf, 1}});
+    const std::size_t own = take_most_lines();
+    const std::lock_guard lock(mutex);
+    most = std::max(most, own);
+  });
+  return most;
+}
+
+void bound_the_reads() {
+  const struct {
+    const char* name;
+    Kind kind;
+    std::size_t bytes, operands;  // how many of those a rank may read in a step
+  } calls[] = {{"barrier", Kind::kBarrier, 0, 0},
+               {"allreduce of 8 B", Kind::kAllreduce, 8, 16},
+               {"allreduce of 1 KiB", Kind::kAllreduce, 1 << 10, 16},
+               {"allreduce of 64 KiB", Kind::kAllreduce, 64 << 10, 1},
+               {"bcast of 1 KiB", Kind::kBcast, 1 << 10, 1},
+               {"scan of 8 B", Kind::kScan, 8, 16},
+               {"scan of 1 KiB", Kind::kScan, 1 << 10, 16}};
+  std::puts("the most cache lines that a rank reads in a step, with 16, 64 and 128 ranks:");
+  for (const auto& [name, kind, bytes, operands] : calls) {
+    std::printf("  %-20s", name);
+    for (const int size : {16, 64, 128}) {
+      const std::size_t lines = most_lines(size, kind, bytes);
+      std::printf("%6zu", lines);
+      expect(lines >= std::max<std::size_t>(8, bytes / 128), "the reads were not counted");
+      expect(lines <= 16 + operands * ((bytes + 63) / 64), "a step reads too much");
+    }
+    std::puts("");
   }
 }
 
@@ -110,14 +211,14 @@ void permute(std::byte* memory, int rank, int size) {
 
 int main() {
   settings.crowded = true;
-  for (const int size : {2, 3, 5, 8, 128}) {
-    std::vector<std::uint64_t> memory(size * shm::Steps::kBytesPerRank / sizeof(std::uint64_t));
-    std::vector<std::jthread> ranks;
-    for (int rank = 0; rank < size; ++rank) {
-      ranks.emplace_back(run_rank, reinterpret_cast<std::byte*>(memory.data()), rank, size,
-                         size > 8 ? 40 : 2000 / size);
-    }
+  for (const int size : {2, 3, 5, 8, 16, 17, 64, 128, 259}) {
+    on_ranks(size, [size](const std::byte*, shm::Collectives& collectives, int rank) {
+      run_at_random(collectives, rank, size, size > 128 ? 0 : size > 8 ? 20 : 2000 / size);
+      keep_rank_order(collectives, rank, size);
+      notice_mismatches(collectives, rank, size);
+    });
   }
+  bound_the_reads();
   for (const int size : {2, 5}) {
     void* const memory = std::aligned_alloc(4096, size * shm::Mailboxes::kBytesPerRank);
     std::memset(memory, 0, size * shm::Mailboxes::kBytesPerRank);
