@@ -132,7 +132,7 @@ class Grid:
         """
         widths = _per_axis(width, "width", len(self.shape))
         widths = tuple(checks.within(each, "width", 0, 2**31) for each in widths)
-        return _exchange(x, halos.Halo(widths, self._neighbours, len(widths)), comm=self.comm)
+        return _exchange(x, halos.Halo(widths, self._neighbours), comm=self.comm)
 
     def gather(self, x: PyTree, global_shape: Sequence[int], root: int = 0) -> PyTree:
         """Joins the blocks, which have no ghost cells, on the root. The others get zeros."""

@@ -92,7 +92,8 @@ def sendrecv(
 def shift(x: PyTree, offset: int = 1, *, periodic: bool = True, comm: CommLike = None) -> PyTree:
     """Collective. Gives rank r the ``x`` of rank ``r - offset``, or zeros past an open end.
 
-    ``shift(1 | 2 | 3)`` is ``3 | 1 | 2``, and with ``periodic=False`` it is ``0 | 1 | 2``.
+    ``shift(1 | 2 | 3)`` is ``3 | 1 | 2``, and with ``periodic=False`` it is ``0 | 1 | 2``. After a
+    communicator's first shift, a rank waits for its two partners only.
     """
     plan = plan_for("shift", comm, move.Shift(checks.integer(offset, "offset"), bool(periodic)))
     return move.shift(plan, as_arrays(x))

@@ -7,14 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 from ._arrays import float0, placeholders
 from ._arrays.leaves import Form, Leaves, PyTree, as_arrays
+from ._jax.private import is_eager
 from ._ops import envelopes, messages, operators
 from ._ops import reduce as reducing
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.eager import public
+from ._primitive.modes import lenient
 from ._primitive.operation import Arrays, Operation, plan_for
 from ._primitive.plan import Plan
 from .comm import Comm, CommLike, resolve
@@ -46,10 +50,37 @@ class Request:
         """Whether ``wait`` would return at once. It must still be called."""
         return _poll(self, comm=self._comm)
 
+    def overlap(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Any]:
+        """Computes ``f(*args)`` while the data moves, and waits. Gives ``(wait(), f(*args))``.
+
+        Without it, the compiler may put that computation before the start or after the wait.
+        """
+        if not callable(f):
+            raise TypeError(f"mpijax: f must be a function, not {type(f).__name__}")
+        if is_eager():
+            output = jax.block_until_ready(f(*args))
+            return self.wait(), output
+        # XLA drops optimization barriers before it orders the work, but keeps a branch whole.
+        traced, shapes = jax.make_jaxpr(lambda: f(*args), return_shape=True)()
+        with lenient():
+            handle, leaves = jax.lax.cond(
+                jnp.any(self._handle != 0),  # as it is for every request
+                lambda: (self._handle, list(jaxpr_as_fun(traced)())),
+                lambda: (0 * self._handle, [*map(_zeros, traced.out_avals)]),
+            )
+        output = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        return dataclasses.replace(self, _handle=handle).wait(), output
+
     def _bind(self, operation: Operation, stand_ins: Arrays) -> Arrays:
         labels = ("",) * (1 + len(stand_ins))
         plan = plan_for(operation.name, self._comm, messages.Message(num_sent=1), labels=labels)
         return operation.bind(plan, [self._handle, *stand_ins])
+
+
+def _zeros(aval: Any) -> Any:
+    return (
+        np.zeros(aval.shape, aval.dtype) if float0.is_float0(aval) else jax.lax.full_like(aval, 0)
+    )
 
 
 @public("return_status", is_collective=False)

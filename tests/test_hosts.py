@@ -1,17 +1,56 @@
 """Ranks on separate hosts, which see nothing of each other but their messages."""
 
+import time
+
 import pytest
-from harness.faults import fails
-from harness.hosts import two_hosts
-from harness.launch import IS_OPEN_MPI, QUICK, run, write_script
-
-pytestmark = pytest.mark.skipif(IS_OPEN_MPI, reason="only MPICH is started on the test hosts")
+from harness.faults import fails, seconds_until_ended, started
+from harness.launch import QUICK, finish, hosts_or_skip, run, write_script
 
 
-@pytest.fixture(scope="module")
-def hosts(tmp_path_factory):
-    with two_hosts(tmp_path_factory.mktemp("hosts")) as launch:
-        yield launch
+@pytest.fixture
+def hosts():
+    with hosts_or_skip() as found:
+        yield found
+
+
+FOR_EVER = "while True: mpijax.allreduce(np.ones(1000))"
+
+
+def test_a_killed_host_ends_the_job(tmp_path, hosts):
+    job, pids = started(tmp_path, FOR_EVER, hosts=hosts)
+    hosts.kill(1)
+    assert seconds_until_ended(pids) < 10
+    assert finish(job).status != 0
+
+
+def test_a_cut_link_times_out(tmp_path, hosts):
+    """The launcher's own connection is cut too, so only what the ranks do is of interest."""
+    job, pids = started(tmp_path, FOR_EVER, hosts=hosts, timeout=2, exit_grace=2)
+    time.sleep(1)
+    hosts.cut_link()
+    assert seconds_until_ended(pids) < 10
+    hosts.kill(1)
+    job.terminate()
+    assert "rank 0 timed out after" in job.communicate()[1]
+
+
+def test_each_byte_crosses_once_for_a_host(tmp_path, hosts):
+    source = """
+        def traffic():
+            mpijax.barrier()
+            counters = "/sys/class/net/link0/statistics/{}x_bytes"
+            counted = sum(int(open(counters.format(way)).read()) for way in "tr")
+            mpijax.barrier()
+            return counted / x.nbytes
+
+        x = np.ones((4, 2**18), np.float32)
+        started = lambda x: mpijax.iallreduce(x, "max").wait()
+        for call, least in [(mpijax.reduce_scatter, 1), (mpijax.allreduce, 2), (started, 2)]:
+            before = traffic()
+            call(x)
+            assert least < traffic() - before < 1.1 * least
+    """
+    run(4, [write_script(tmp_path, source)], hosts=hosts, **QUICK).succeeded()
 
 
 @pytest.mark.parametrize("call", ["allreduce(1.0)", "recv(0.0, 1)"])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.catalogue import catalogue
-from harness.jobs import nodes, on_ranks
+from harness.jobs import hosts, nodes, on_ranks
 from harness.launch import IS_OPEN_MPI, run, write_script
 from harness.ranks import (
     assert_close,
@@ -20,7 +20,7 @@ from harness.ranks import (
 on_nodes = on_ranks(nodes("0,1,0,1", "5,2,2,2"))
 
 
-@on_nodes
+@on_ranks(nodes("0,1,0,1", "5,2,2,2") + hosts(4))
 @pytest.mark.parametrize("members", [None, [3, 0, 1]])
 def test_every_operation(members):
     comm = mpijax.world().group(members) if members else mpijax.world()
@@ -38,6 +38,21 @@ def test_every_operation(members):
         return [e.model(xs, comm.rank) for e in entries], [xs[:, :, 0], xs[:, comm.rank, 0].sum(0)]
 
     assert_close(jax.jit(ours)(xs[comm.rank]), jax.jit(model)(xs))
+
+
+@on_nodes
+def test_started_reductions_take_two_levels_and_finish_in_any_order():
+    xs = everyones((40_001,))
+    x, half = own(*xs), jnp.array(own(256, 1, 1, 0), jnp.bfloat16)
+    trees = [x, (x[:3], x[0]), half, x[:0]]
+    requests = [mpijax.iallreduce(tree, op) for op in ("mean", "max") for tree in trees]
+    assert_close(mpijax.reduce_scatter(x[:4]), own(*xs[:, :4].sum(0)))
+    results = [request.wait() for request in requests[:: own(1, -1, -1, 1)]][:: own(1, -1, -1, 1)]
+    both = (xs.mean(0), 64.5), (xs.max(0), 256)
+    assert_close(results, [y for r, h in both for y in (r, (r[:3], r[0]), h, r[:0])])
+    assert_same_on_all_ranks(results)
+    with mpijax.world().dup() as comm, pytest.raises(RuntimeError, match="mismatch"):
+        mpijax.iallreduce(x[: own(1, 1, 1, 2)], comm=comm).wait()
 
 
 @on_nodes

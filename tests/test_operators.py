@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness.jobs import fake_gpu, mpi, on_ranks, shm
+from harness.jobs import fake_gpu, hosts, mpi, on_ranks, shm
 from harness.ranks import (
     COMPLEX,
     FLOATS,
@@ -47,7 +47,7 @@ def fold(op, stacked):
     return (result / len(stacked) if op == "mean" else result).astype(stacked.dtype)
 
 
-@on_ranks(shm(1, 2, 3) + mpi(3), x64=True)
+@on_ranks(shm(1, 2, 3) + mpi(3) + hosts(4), x64=True)
 @pytest.mark.parametrize("op", OPERATORS)
 def test_every_dtype_matches_numpy(op):
     data = {dtype: everyones((1003,), dtype) for dtype in OPERATORS[op][1]}

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 TWO, FOUR = sharded(2), sharded(4)
-EVERYWHERE = sharded(1, 2, 3, 4) + sharded(3, shm=0) + sharded(4, nodes="0,1,0,0")
+ON_HOSTS = sharded(4, hosts=2)
+EVERYWHERE = sharded(1, 2, 3, 4) + sharded(3, shm=0) + sharded(4, nodes="0,1,0,0") + ON_HOSTS
 
 
 def mesh_of(order=None, **axes):
@@ -129,7 +130,7 @@ def test_max_and_min_keep_nan_and_all_get_the_same_bits():
     assert_same_on_all_ranks(own)
 
 
-@on_ranks(FOUR + sharded(4, nodes="0,1,0,0"))
+@on_ranks(FOUR + sharded(4, nodes="0,1,0,0") + ON_HOSTS)
 def test_meshes_of_any_shape_and_order_and_on_some_processes():
     """In the second mesh, ranks 0 and 1 have their group from the first, and the others do not."""
     for order in [(0, 1, 2, 3), (0, 1, 3, 2), (3, 0, 2, 1)]:
@@ -140,7 +141,7 @@ def test_meshes_of_any_shape_and_order_and_on_some_processes():
     check_all_five(mesh_of((0, 3)), "i")
 
 
-@on_ranks(FOUR)
+@on_ranks(FOUR + ON_HOSTS)
 def test_the_compilers_own_collectives_and_first_use_in_a_loop():
     mesh, x = mesh_of((1, 3, 0, 2), x=2, y=2), random((8, 8)) / 3
     specs = [P("x", "y"), P("y", "x"), P(("y", "x")), P(None, ("x", "y")), P("y"), P()]

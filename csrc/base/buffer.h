@@ -1,6 +1,9 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -16,6 +19,11 @@ using Buffer = std::unique_ptr<std::byte[]>;
 inline Buffer allocate(std::size_t bytes) {
   Buffer buffer(new (std::nothrow) std::byte[bytes]);
   if (!buffer) throw Error("there is no memory for a buffer of ", bytes, " bytes");
+  // Such a buffer is fresh from the kernel, and its page faults would take longer than filling it.
+  if (constexpr std::size_t kHugePage = 2 << 20; bytes >= 8 * kHugePage) {
+    const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(buffer.get()) % kHugePage;
+    madvise(buffer.get() + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
   return buffer;
 }
 

@@ -152,9 +152,7 @@ Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
   const bool fits = needed <= static_cast<std::int64_t>(frame.result(0).rows());
   std::int64_t news[] = {std::ranges::max(sent), valid ? -1 : rank,
                          fits ? -1 : needed * size + rank};
-  const Leaf all{bytes_of(news), bytes_of(news), sizeof news,
-                 find_kernel(Operator::kMax, Element::kInt64)};
-  frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&all, 1}});
+  frame.maximise(news);
   longest = news[0];
   if (news[1] >= 0) {
     throw Refusal("the send_counts of rank ", news[1],

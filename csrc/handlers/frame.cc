@@ -76,6 +76,12 @@ void Frame::run(Collective c) const {
   if (settings.log) usage = {std::max(c.in_rows, c.out_rows) * c.row_bytes(), transport.name()};
 }
 
+void Frame::maximise(std::span<std::int64_t> values) const {
+  auto* const bytes = reinterpret_cast<std::byte*>(values.data());
+  const Leaf leaf{bytes, bytes, values.size_bytes(), find_kernel(Operator::kMax, Element::kInt64)};
+  comm.run({.kind = Kind::kAllreduce, .call = &call, .leaves = {&leaf, 1}});
+}
+
 void Frame::fetch(void* host, const void* operand, std::size_t bytes) const {
   device.to_host(host, operand, bytes);
   device.wait();

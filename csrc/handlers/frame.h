@@ -93,6 +93,9 @@ class Frame {
   void store(void* result, const void* host, std::size_t bytes) const;
   void zero(Span result) const { device.zero(result.data, result.bytes); }
 
+  // Collective. Replaces each of the handler's own values by its maximum over the ranks.
+  void maximise(std::span<std::int64_t> values) const;
+
   std::int64_t integer(const Array& operand) const;
   std::vector<std::int64_t> integers(const Array& operand) const;
   void set_integers(const Array& result, std::span<const std::int64_t> values) const;

@@ -36,15 +36,8 @@ void exchange(const Frame& frame) {
                       is_adjoint ? frame.kernel(i, out, cell_bytes) : nullptr});
   }
 
-  Halos& halos = frame.comm.halos();
-  frame.comm.lockstep.enter_collective();
-  try {
-    const char* const transport = halos.run({frame.call, frame.device, axes, fields, is_adjoint});
-    if (settings.log) frame.usage = {halos.bytes_sent(), transport};
-  } catch (...) {
-    frame.comm.lockstep.take_back();
-    throw;
-  }
+  const auto traffic = frame.comm.exchange({frame.call, frame.device, axes, fields, is_adjoint});
+  if (settings.log) frame.usage = {traffic.bytes_sent, traffic.transport};
 }
 
 }  // namespace mpijax::operations

@@ -18,18 +18,11 @@ std::int64_t hash_of(const Frame& frame, const Array& array) {
   return static_cast<std::int64_t>(std::hash<std::string_view>{}({bytes, array.bytes}));
 }
 
-void maximise(const Frame& frame, std::vector<std::int64_t>& values) {
-  auto* const bytes = reinterpret_cast<std::byte*>(values.data());
-  const Leaf leaf{bytes, bytes, values.size() * sizeof values[0],
-                  find_kernel(Operator::kMax, Element::kInt64)};
-  frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&leaf, 1}});
-}
-
 // Collective. "one value on ranks 0, 2, another on rank 1".
 std::string name_holders(const Frame& frame, std::int64_t own_hash) {
   std::vector<std::int64_t> hashes(frame.comm.group.size, INT64_MIN);
   hashes[frame.comm.group.rank] = own_hash;
-  maximise(frame, hashes);
+  frame.maximise(hashes);
   std::map<std::int64_t, std::vector<int>> by_hash;
   for (const int rank : frame.comm.group.ranks()) by_hash[hashes[rank]].push_back(rank);
   std::vector<std::vector<int>> parties;
@@ -58,7 +51,7 @@ void assert_replicated(const Frame& frame) {
     extremes.insert(extremes.end(), {own[i], ~own[i]});
     frame.usage.bytes += 2 * sizeof own[i];
   }
-  maximise(frame, extremes);
+  frame.maximise(extremes);
   std::vector<std::size_t> differing;
   for (std::size_t i = 0; i < own.size(); ++i) {
     if (extremes[2 * i] != ~extremes[2 * i + 1]) differing.push_back(i);

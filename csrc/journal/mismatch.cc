@@ -53,7 +53,8 @@ void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const 
     }
     column = std::max(column, name_ranks(party.ranks).size());
   }
-  if (difference == kAccountBytes) difference = 0;
+  const bool look_alike = difference == kAccountBytes;
+  if (look_alike) difference = 0;
 
   std::ostringstream table;
   for (const Party& party : parties) {
@@ -64,7 +65,8 @@ void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const 
   throw Error(
       "mismatch: the ranks made different calls.", table.str(),
       "\nAll ranks must make, and differentiate, the same collective calls in the same order",
-      settings.strict ? ", and with MPIJAX_STRICT=1 from the same lines." : ".");
+      settings.strict ? ", and with MPIJAX_STRICT=1 from the same lines." : ".",
+      look_alike ? " They may have differed in an earlier shift or exchange." : "");
 }
 
 }  // namespace mpijax

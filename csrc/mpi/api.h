@@ -20,6 +20,7 @@ struct Status {
 
 struct Constants {
   bool wide_handles;
+  bool takes_threads;     // MPI_THREAD_MULTIPLE
   bool overruns_buffers;  // see Transfer::post_receive
   void* in_place;
   int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;
@@ -93,11 +94,14 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Group_free, Handle*)                                                       \
   F(Group_incl, Handle, int, Ints, Handle*)                                    \
   F(Iallreduce, In, Out, int, Handle, Handle, Handle, Handle*)                 \
+  F(Ibcast, Out, int, Handle, int, Handle, Handle*)                            \
   F(Iprobe, int, int, Handle, int*, Status*)                                   \
   F(Irecv, Out, int, Handle, int, int, Handle, Handle*)                        \
+  F(Ireduce, In, Out, int, Handle, Handle, int, Handle, Handle*)               \
   F(Isend, In, int, Handle, int, int, Handle, Handle*)                         \
   F(Op_create, UserFunction, int, Handle*)                                     \
   F(Reduce, In, Out, int, Handle, Handle, int, Handle)                         \
+  F(Reduce_scatter, In, Out, Ints, Handle, Handle, Handle)                     \
   F(Reduce_scatter_block, In, Out, int, Handle, Handle, Handle)                \
   F(Scan, In, Out, int, Handle, Handle, Handle)                                \
   F(Scatter, In, int, Handle, Out, int, Handle, int, Handle)                   \

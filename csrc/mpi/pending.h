@@ -9,9 +9,8 @@ namespace mpijax::mpi {
 // Non-blocking collectives that finish together.
 class Pending {
  public:
-  void allreduce(void* data, int count, Handle type, Handle op, Handle comm) {
-    Iallreduce(constants.in_place, data, count, type, op, comm, &requests_.emplace_back());
-  }
+  // Where the next call puts its request.
+  Handle* add() { return &requests_.emplace_back(); }
 
   bool test() {
     for (; finished_ < requests_.size(); ++finished_) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <mutex>
 
 namespace mpijax::mpi {
 namespace {
@@ -44,6 +45,8 @@ Reduction reduction(const Kernel& kernel) {
     return {kernel.element == Element::kFloat32 ? constants.float32 : constants.float64,
             kernel.op == Operator::kSum ? constants.sum : constants.prod};
   }
+  static std::mutex making;  // the progress thread may come here too
+  const std::lock_guard lock(making);
   if (const Entry* known = find([&](const Entry& e) { return e.kernel == &kernel; }))
     return known->reduction;
 
@@ -52,7 +55,7 @@ Reduction reduction(const Kernel& kernel) {
   Type_commit(&made.type);
   // Only if swapping changes no bit may MPI swap: otherwise the ranks' results would differ.
   Op_create(apply, kernel.symmetric, &made.op);
-  entries = new Entry{&kernel, made, entries};  // calls run one at a time
+  entries = new Entry{&kernel, made, entries};
   return made;
 }
 

@@ -7,6 +7,7 @@
 #include "base/settings.h"
 #include "journal/wait.h"
 #include "mpi/api.h"
+#include "shm/steps.h"
 
 namespace mpijax {
 namespace {
@@ -24,9 +25,13 @@ Route preferred_route(const std::vector<int>& nodes) {
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
   const Route preferred = preferred_route(nodes);
   TransportPtr route;
-  if (preferred == Route::kShm && (route = make_shm(group, group.ranks()))) return route;
+  if (preferred == Route::kShm) route = make_shm(group, group.ranks());
   if (preferred == Route::kTwoLevel) route = make_two_level(group, nodes);
-  route = accumulating(route ? std::move(route) : make_packed_mpi(group), group.size);
+  const bool is_shm = route && preferred == Route::kShm;
+  route = route ? with_shortcuts(std::move(route), group, nodes) : make_packed_mpi(group);
+  if (!is_shm || group.size > shm::Steps::kFlatSize)
+    route = accumulating(std::move(route), group.size);
+  if (is_shm) return route;  // whose steps compare the calls anyway
   return settings.check || settings.strict ? checked(std::move(route), group) : std::move(route);
 }
 
@@ -48,14 +53,26 @@ Transport& Communicator::route() {
   return *route_;
 }
 
-Halos& Communicator::halos() {
+template <class Part>
+decltype(auto) Communicator::take_part(Part part) {
+  journal::await(journal::kAllRanks, lockstep.enter_collective());
+  try {
+    return part();
+  } catch (...) {
+    lockstep.take_back();
+    throw;
+  }
+}
+
+Halos::Traffic Communicator::exchange(const HaloCall& c) {
   if (!halos_) {
     // Making them waits inside MPI, where a rank that never comes could not be reported.
     const Call call{"the first exchange()", "its caller", 1};
     run({.kind = Kind::kBarrier, .call = &call});
     halos_ = std::make_unique<Halos>(group, membership.nodes);
   }
-  return *halos_;
+  note_unseen(c.call);
+  return take_part([&] { return halos_->run(c); });
 }
 
 std::string Communicator::route_name() const {
@@ -63,11 +80,13 @@ std::string Communicator::route_name() const {
   return route == Route::kShm ? "shm" : route == Route::kTwoLevel ? "two-level" : "mpi";
 }
 
-Transport& Communicator::run(const Collective& c) {
-  journal::await(journal::kAllRanks, lockstep.enter_collective());
+Transport& Communicator::run(Collective c) {
+  const Call call{c.call->what, c.call->site, c.call->signature + unseen_calls_};
+  if (c.kind == Kind::kShift) note_unseen(*c.call);
+  c.call = &call;
   journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
                              std::memory_order_relaxed);
-  try {
+  return take_part([&]() -> Transport& {
     // In a job with ranks of both kinds, those on the host cut a large message as the others do.
     if (c.device && (c.device->is_gpu() || ((c.in_pieces || settings.gpu_transport == "staged") &&
                                             gpu::needs_pieces(c, group.size)))) {
@@ -76,18 +95,15 @@ Transport& Communicator::run(const Collective& c) {
     }
     route().run(c);
     return *route_;
-  } catch (...) {
-    lockstep.take_back();
-    throw;
-  }
+  });
 }
 
-// Always through MPI, since choosing another route would wait for the other ranks, and always
-// compared, since a comparison that runs alongside adds no wait.
+// Choosing a route would wait for the other ranks, and so do the steps of shared memory. The calls
+// are always compared, since a comparison that runs alongside adds no wait.
 WorkPtr Communicator::start(const Collective& c) {
-  if (!request_route_)
-    request_route_ = checked(accumulating(make_packed_mpi(group), group.size), group);
-  return request_route_->start(c);
+  if (route_ && route_->name() == "two-level") return start_checked(*route_, c, group);
+  if (!request_route_) request_route_ = accumulating(make_packed_mpi(group), group.size);
+  return start_checked(*request_route_, c, group);
 }
 
 void Communicator::carve_from(const Communicator& parent) {
@@ -115,6 +131,7 @@ void Communicator::meet(const Call& call) {
 void Communicator::restart(mpi::Handle fresh) {
   forget_route();
   request_route_.reset();
+  unseen_calls_ = 0;
   group.comm = fresh;
   std::int64_t turn[] = {static_cast<std::int64_t>(lockstep.turns.add(0))};
   mpi::maximise(fresh, turn);

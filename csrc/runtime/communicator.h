@@ -48,9 +48,8 @@ class Communicator {
   // must all have the same `layout`. The parent has the world's ranks, in order.
   void carve_from(const Communicator& parent);
 
-  // These are collective on first use, which is why wrapping a communicator communicates nothing.
+  // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
-  Halos& halos();
   // Communicates nothing, so before the first use it is a forecast.
   std::string route_name() const;
   void forget_route() {
@@ -63,7 +62,8 @@ class Communicator {
   void check_gpu_routes();
 
   // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.
-  Transport& run(const Collective& collective);
+  Transport& run(Collective collective);
+  Halos::Traffic exchange(const HaloCall& call);
   WorkPtr start(const Collective& collective);
 
   // Does the work of one call. A failure other than a Refusal makes later calls fail,
@@ -91,6 +91,13 @@ class Communicator {
 
  private:
   [[noreturn]] void refuse() const;
+  template <class Part>
+  decltype(auto) take_part(Part part);
+
+  // Only a rank's neighbours see its shifts and exchanges. A digest of them goes into the signature
+  // of every later call, so that a rank that has made others is found out there.
+  void note_unseen(const Call& call) { unseen_calls_ = 31 * unseen_calls_ + call.signature; }
+  std::uint64_t unseen_calls_ = 0;
 
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;

@@ -60,7 +60,8 @@ class Farewell {
     if (!started_) {
       if (!inquiry::stop_asking()) return false;
       worst_ = state.status;
-      pending_.allreduce(&worst_, 1, mpi::constants.int64, mpi::constants.max, *state.comm);
+      mpi::Iallreduce(mpi::constants.in_place, &worst_, 1, mpi::constants.int64, mpi::constants.max,
+                      *state.comm, pending_.add());
       started_ = true;
     }
     if (!pending_.test()) return false;

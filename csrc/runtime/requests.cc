@@ -22,10 +22,14 @@ class Messaging : public Request {
         whole_{buffer_.get(), bytes},
         transfer_(mode, comm.message_comm, {&whole_, 1}, envelope) {}
 
-  bool test() override { return transfer_.test(); }
-
-  void cancel() override { transfer_.cancel(); }
-  void announce() const override { transfer_.announce(); }
+  void cancel() override {
+    const std::lock_guard lock(progress::mutex);
+    transfer_.cancel();
+  }
+  void announce() const override {
+    const std::lock_guard lock(progress::mutex);
+    transfer_.announce();
+  }
 
   mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
     if (!receives_) return {};
@@ -36,6 +40,8 @@ class Messaging : public Request {
   }
 
  private:
+  bool advance() override { return transfer_.test(); }
+
   bool receives_;
   Buffer buffer_;
   Span whole_;
@@ -56,13 +62,13 @@ class Reducing : public Request {
       result_bytes.push_back(leaf.row_bytes);
     }
     turn_ = comm.lockstep.enter_collective();
+    const std::lock_guard lock(progress::mutex);
     work_ = comm.start(collective_);
   }
 
   bool is_collective() const override { return true; }
 
   void announce() const override { journal::await(journal::kAllRanks, turn_); }
-  bool test() override { return work_->test(); }
 
   mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
     for (std::size_t i = 0; i < results.size(); ++i)
@@ -71,6 +77,8 @@ class Reducing : public Request {
   }
 
  private:
+  bool advance() override { return work_->test(); }
+
   Call call_;
   std::vector<Leaf> leaves_;
   std::vector<Buffer> buffers_;
@@ -88,13 +96,17 @@ std::int64_t next_id = 1;  // a handle of zeros must name no request
 
 std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
 
-bool has_finished(std::int64_t id) {
-  const auto entry = table.find(id);
+bool is_over(Request& request) {
   try {
-    return entry == table.end() || entry->second->test();
+    return request.test();
   } catch (const Error&) {  // its own wait raises that
     return true;
   }
+}
+
+bool has_finished(std::int64_t id) {
+  const auto entry = table.find(id);
+  return entry == table.end() || is_over(*entry->second);
 }
 
 // MPICH walks over all unfinished collectives at each poll, so a rank that has many waits for the
@@ -144,7 +156,7 @@ std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
 
 std::int64_t add(std::unique_ptr<Request> request) {
   if (request->is_collective()) running.push_back(next_id);
-  table[next_id] = std::move(request);
+  (table[next_id] = std::move(request))->keep_moving();
   return next_id++;
 }
 
@@ -168,7 +180,7 @@ void detach(std::unique_ptr<Request> request) {
 }
 
 void sweep() {
-  std::erase_if(detached, [](const auto& request) { return request->test(); });
+  std::erase_if(detached, [](const auto& request) { return is_over(*request); });
 }
 
 std::vector<std::string> outstanding(const Communicator& comm) {
@@ -187,6 +199,7 @@ void drop(const Communicator& comm) {
       continue;
     }
     std::unique_ptr<Request> request = std::move(table.extract(entry++).mapped());
+    request->leave_alone();
     request->cancel();
     (request->is_collective() ? stranded : detached).push_back(std::move(request));
   }
@@ -203,6 +216,7 @@ std::vector<std::string> abandon() {
       while (!request->test() && std::chrono::steady_clock::now() < deadline) wait.pause();
     } catch (const Error&) {  // already reported, or of interest to nobody
     }
+    request->leave_alone();
     detached.push_back(std::move(request));
   }
   table.clear();

@@ -11,19 +11,18 @@
 #include "base/buffer.h"
 #include "mpi/transfer.h"
 #include "runtime/communicator.h"
+#include "runtime/progress.h"
 
 namespace mpijax {
 
 // Copies between a request's memory and XLA's.
 using Copy = std::function<void(void* to, const void* from, std::size_t bytes)>;
 
-class Request {
+class Request : public progress::Task {
  public:
   Request(const Communicator& comm, const Call& call)
       : comm_id(comm.id), what(call.what), site(call.site) {}
-  virtual ~Request() = default;
 
-  virtual bool test() = 0;
   virtual void cancel() {}
   virtual bool is_collective() const { return false; }
   virtual void announce() const = 0;

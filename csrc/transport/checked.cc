@@ -17,7 +17,8 @@ class Comparison {
   Comparison(const Call& call, mpi::Handle comm) {
     const auto signature = static_cast<std::int64_t>(call.signature);
     *extremes_ = {signature, ~signature};
-    pending_.allreduce(extremes_->data(), 2, mpi::constants.int64, mpi::constants.max, comm);
+    mpi::Iallreduce(mpi::constants.in_place, extremes_->data(), 2, mpi::constants.int64,
+                    mpi::constants.max, comm, pending_.add());
   }
   // A collective cannot be cancelled, so one that is given up keeps its memory.
   ~Comparison() {
@@ -67,10 +68,6 @@ class Checked : public Wrapper {
     inner_->run(c);
   }
 
-  WorkPtr start(const Collective& c) override {
-    return std::make_unique<CheckedWork>(*inner_, c, group_.comm);
-  }
-
  private:
   [[noreturn]] void report(const Call& call) const {
     const std::size_t bytes = std::clamp<std::size_t>((16 << 20) / group_.size, 512, kAccountBytes);
@@ -91,6 +88,10 @@ class Checked : public Wrapper {
 
 TransportPtr checked(TransportPtr inner, Group group) {
   return std::make_unique<Checked>(std::move(inner), group);
+}
+
+WorkPtr start_checked(Transport& transport, const Collective& collective, Group group) {
+  return std::make_unique<CheckedWork>(transport, collective, group.comm);
 }
 
 }  // namespace mpijax

@@ -27,7 +27,7 @@ bool test_all(std::list<Transfer>& transfers) {
 
 }  // namespace
 
-Exchange::Exchange(Group group, const std::vector<int>& nodes) : group_(group) {
+Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.comm, 0, group.rank) {
   for (int rank = 0; rank < group.size; ++rank) {
     const bool is_here = nodes[rank] == nodes[group.rank];
     local_ranks_.push_back(is_here ? static_cast<int>(neighbours_.size()) : kNobody);
@@ -55,11 +55,11 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
     // A polled receive is the faster kind, but there can be only one.
     const auto mode = receives.size() == 1 ? Transfer::kPolledReceive : Transfer::kReceive;
     if (!is_near(p))
-      incoming.emplace_back(mode, group_.comm, std::span(&p.span, 1), mpi::Envelope{p.peer, 0, 0});
+      incoming.emplace_back(mode, comm_.get(), std::span(&p.span, 1), mpi::Envelope{p.peer, 0, 0});
   }
   for (Parcel& p : sends) {
     if (!is_near(p))
-      outgoing.emplace_back(Transfer::kSend, group_.comm, std::span(&p.span, 1),
+      outgoing.emplace_back(Transfer::kSend, comm_.get(), std::span(&p.span, 1),
                             mpi::Envelope{p.peer, 0, 0});
   }
   const bool uses_mpi = !incoming.empty() || !outgoing.empty();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/group.h"
+#include "mpi/api.h"
 #include "shm/mailboxes.h"
 #include "shm/segment.h"
 
@@ -18,7 +19,7 @@ inline constexpr std::size_t kSingleCopyBytes = 4 << 20;
 // and as MPI messages otherwise. Both ends must make them in the same order.
 class Exchange {
  public:
-  // Collective. No other messages with tag 0 may use the group's communicator.
+  // Collective.
   Exchange(Group group, const std::vector<int>& nodes);
 
   // All at once, so it cannot deadlock. A peer is a rank of the group, and is in each list at most
@@ -26,7 +27,7 @@ class Exchange {
   const char* run(std::span<shm::Parcel> sends, std::span<shm::Parcel> receives);
 
  private:
-  Group group_;
+  mpi::OwnedComm comm_;           // on which no message of the program's can be
   std::vector<int> local_ranks_;  // by rank; kNobody on other nodes
   std::vector<int> neighbours_;   // by local rank
   std::unique_ptr<shm::Segment> segment_;

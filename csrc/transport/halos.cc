@@ -95,16 +95,13 @@ void grow(std::vector<std::byte>& buffer, std::size_t bytes) {
 }  // namespace
 
 Halos::Halos(Group group, const std::vector<int>& nodes)
-    : comm_(group.comm, 0, group.rank),
-      rank_(group.rank),
-      exchange_({comm_.get(), group.rank, group.size}, nodes) {}
+    : rank_(group.rank), exchange_(group, nodes) {}
 
-const char* Halos::run(const HaloCall& c) {
-  transport_ = "local";
-  bytes_sent_ = 0;
+Halos::Traffic Halos::run(const HaloCall& c) {
+  traffic_ = {};
   for (std::size_t i = 0; i < c.axes.size(); ++i)
     run_axis(c, c.is_adjoint ? c.axes.size() - 1 - i : i);
-  return transport_;
+  return traffic_;
 }
 
 void Halos::run_axis(const HaloCall& c, std::size_t axis) {
@@ -160,7 +157,7 @@ void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_byte
     if (peer == kNobody) return;
     sends[count] = {peer, {outgoing_.data() + sent_at, bytes}, c.call.signature};
     receives[count++] = {peer, {incoming_.data() + received_at, bytes}, c.call.signature};
-    bytes_sent_ += bytes;
+    traffic_.bytes_sent += bytes;
   };
   if (below == above) {
     add(below, 0, 0, 2 * face_bytes);
@@ -168,7 +165,7 @@ void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_byte
     add(below, 0, face_bytes, face_bytes);
     add(above, face_bytes, 0, face_bytes);
   }
-  if (count != 0) transport_ = exchange_.run({sends, count}, {receives, count});
+  if (count != 0) traffic_.transport = exchange_.run({sends, count}, {receives, count});
 }
 
 }  // namespace mpijax

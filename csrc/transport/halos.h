@@ -6,7 +6,6 @@
 
 #include "base/call.h"
 #include "base/device.h"
-#include "mpi/api.h"
 #include "reduce/kernel.h"
 #include "transport/exchange.h"
 
@@ -41,21 +40,21 @@ class Halos {
   // Collective.
   Halos(Group group, const std::vector<int>& nodes);
 
-  // Gives the name of the transport.
-  const char* run(const HaloCall& c);
-  std::size_t bytes_sent() const { return bytes_sent_; }
+  struct Traffic {
+    const char* transport = "local";
+    std::size_t bytes_sent = 0;
+  };
+  Traffic run(const HaloCall& c);
 
  private:
   void run_axis(const HaloCall& c, std::size_t axis);
   void trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes);
 
-  mpi::OwnedComm comm_;  // on which no message of the program's can be
   int rank_;
   Exchange exchange_;
   // Two faces each: those going down and up, and those that were sent down and up to this rank.
   std::vector<std::byte> outgoing_, incoming_, addend_;
-  const char* transport_ = "";
-  std::size_t bytes_sent_ = 0;
+  Traffic traffic_;
 };
 
 }  // namespace mpijax

@@ -47,14 +47,33 @@ struct WideLayout {
   std::vector<std::uint32_t> narrow_types;
 };
 
-class StartedAllreduce : public Work {
+// Calls visit(data, count) for pieces of the result that an int can count.
+template <class Visit>
+void for_each_piece(const Leaf& leaf, Visit visit) {
+  for (std::size_t done = 0; done < leaf.row_bytes; done += settings.count_limit)
+    visit(leaf.out + done, static_cast<int>(std::min(settings.count_limit, leaf.row_bytes - done)));
+}
+
+class Started : public Work {
  public:
-  StartedAllreduce(const Collective& c, mpi::Handle comm) {
+  Started(const Collective& c, mpi::Handle comm, int rank) {
     in_flight_.start(c.row_bytes());
     for (const Leaf& leaf : c.leaves) {
+      if (c.kind == Kind::kBcast) {
+        for_each_piece(leaf, [&](std::byte* data, int count) {
+          mpi::Ibcast(data, count, constants.byte, c.root, comm, pending_.add());
+        });
+        continue;
+      }
       const mpi::Reduction r = mpi::reduction(*leaf.kernel);
       mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
-        pending_.allreduce(leaf.out + offset, count, r.type, r.op, comm);
+        std::byte* const data = leaf.out + offset;
+        if (c.kind == Kind::kAllreduce) {
+          mpi::Iallreduce(constants.in_place, data, count, r.type, r.op, comm, pending_.add());
+        } else {
+          mpi::Ireduce(rank == c.root ? constants.in_place : data, rank == c.root ? data : nullptr,
+                       count, r.type, r.op, c.root, comm, pending_.add());
+        }
       });
     }
   }
@@ -79,10 +98,11 @@ class MpiTransport : public Transport {
 
   void run(const Collective& c) override {
     if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);
+    if (c.kind == Kind::kShift) reversed();  // so that only the first one waits for all ranks
     for (const Leaf& leaf : c.leaves) {
       if (leaf.row_bytes == 0 || c.longest == 0) continue;
       if (c.kind == Kind::kReduceScatter) {
-        reduce_scatter(leaf);
+        reduce_scatter(c, leaf);
       } else if (leaf.kernel) {
         reduce(c, leaf);
       } else if (c.kind == Kind::kBcast) {
@@ -100,8 +120,9 @@ class MpiTransport : public Transport {
   }
 
   WorkPtr start(const Collective& c) override {
-    if (c.kind != Kind::kAllreduce) return Transport::start(c);
-    return std::make_unique<StartedAllreduce>(c, comm_);
+    if (c.kind != Kind::kAllreduce && c.kind != Kind::kReduce && c.kind != Kind::kBcast)
+      return Transport::start(c);
+    return std::make_unique<Started>(c, comm_, rank_);
   }
 
  private:
@@ -126,32 +147,37 @@ class MpiTransport : public Transport {
     });
   }
 
-  void reduce_scatter(const Leaf& leaf) {
+  void reduce_scatter(const Collective& c, const Leaf& leaf) {
     const mpi::Reduction r = mpi::reduction(*leaf.kernel);
+    const std::size_t row_count = leaf.row_bytes / leaf.kernel->width;
     // When only latency counts, an allreduce takes half the rounds of a reduce and a scatter.
     alignas(64) std::byte all[512];
-    if (memory_ == Memory::kHost && leaf.row_bytes * size_ <= sizeof all) {
-      const auto count = static_cast<int>(leaf.row_bytes * size_ / leaf.kernel->width);
-      mpi::Allreduce(leaf.in, all, count, r.type, r.op, comm_);
-      return copy_bytes(leaf.out, all + rank_ * leaf.row_bytes, leaf.row_bytes);
+    if (memory_ == Memory::kHost && c.in_rows * leaf.row_bytes <= sizeof all) {
+      mpi::Allreduce(leaf.in, all, static_cast<int>(c.in_rows * row_count), r.type, r.op, comm_);
+      const Span own = block(all, c.sent[rank_], leaf.row_bytes);
+      return copy_bytes(leaf.out, own.data, own.bytes);
     }
-    if (fits(leaf.row_bytes)) {
-      const auto count = static_cast<int>(leaf.row_bytes / leaf.kernel->width);
+    if (fits(c.longest * leaf.row_bytes)) {
+      if (c.ragged) {
+        const Layout parts(c.sent, row_count);
+        return mpi::Reduce_scatter(leaf.in, leaf.out, parts.counts.data(), r.type, r.op, comm_);
+      }
+      const auto count = static_cast<int>(c.longest * row_count);
       return mpi::Reduce_scatter_block(leaf.in, leaf.out, count, r.type, r.op, comm_);
     }
     for (int root = 0; root < size_; ++root) {
-      mpi::for_each_chunk(*leaf.kernel, leaf.row_bytes, [&](std::size_t offset, int count) {
-        mpi::Reduce(leaf.in + root * leaf.row_bytes + offset, leaf.out + offset, count, r.type,
+      const Span part = block(leaf.in, c.sent[root], leaf.row_bytes);
+      mpi::for_each_chunk(*leaf.kernel, part.bytes, [&](std::size_t offset, int count) {
+        mpi::Reduce(part.data + offset, root == rank_ ? leaf.out + offset : nullptr, count, r.type,
                     r.op, root, comm_);
       });
     }
   }
 
   void bcast(const Leaf& leaf, int root) {
-    for (std::size_t done = 0; done < leaf.row_bytes; done += settings.count_limit) {
-      const auto count = static_cast<int>(std::min(settings.count_limit, leaf.row_bytes - done));
-      mpi::Bcast(leaf.out + done, count, constants.byte, root, comm_);
-    }
+    for_each_piece(leaf, [&](std::byte* data, int count) {
+      mpi::Bcast(data, count, constants.byte, root, comm_);
+    });
   }
 
   // On the private communicator, where no wildcard receive can take the message.

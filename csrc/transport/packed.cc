@@ -71,8 +71,8 @@ class Packs {
 
 }  // namespace
 
-TransportPtr make_packed_mpi(Group group) {
-  return std::make_unique<Converting<Packs>>(make_mpi(group), group.size);
+TransportPtr packed(TransportPtr inner, int size) {
+  return std::make_unique<Converting<Packs>>(std::move(inner), size);
 }
 
 }  // namespace mpijax

@@ -1,10 +1,12 @@
 // Across nodes: combine within each node through shared memory, cross the network once per node
 // from its first rank, and fan out again. Ranks may be placed on the nodes in any way.
 #include <algorithm>
+#include <atomic>
 #include <map>
 
 #include "base/buffer.h"
 #include "mpi/api.h"
+#include "transport/stages.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -49,42 +51,93 @@ std::vector<Leaf> whole(std::span<const Leaf> leaves, std::size_t rows) {
   return joined;
 }
 
+// Each level has an MPI communicator of its own, of which there are few.
+struct Level {
+  Level(Group group, int color, int rank, std::size_t size)
+      : comm(group.comm, color, group.rank), members{comm.get(), rank, static_cast<int>(size)} {}
+
+  static Level within(Group group, const Placement& at) {
+    return {group, at.own_node, at.local_rank_of[group.rank], at.neighbours().size()};
+  }
+  static Level between(Group group, const Placement& at) {
+    return {group, at.leads ? 0 : mpi::constants.undefined, at.own_node, at.members.size()};
+  }
+
+  const mpi::OwnedComm comm;
+  const Group members;
+};
+
+// The levels once more, for started calls. Within a node these go through MPI, which need not wait.
+struct StartedLevels : StageQueue {
+  static constexpr int kMost = 64;  // the other communicators start their calls in one level
+  static inline std::atomic<int> count{0};
+
+  StartedLevels(Group group, const Placement& at)
+      : within(Level::within(group, at)), between(Level::between(group, at)) {
+    if (within.members.size > 1) node = make_packed_mpi(within.members);
+    if (at.leads) leaders = make_packed_mpi(between.members);
+    ++count;
+  }
+  ~StartedLevels() { --count; }
+
+  const Level within, between;
+  TransportPtr node, leaders;
+};
+
+void plan_allreduce(Stages& stages, const Collective& c, Transport* node, Transport* leaders) {
+  stages.results = whole(c.leaves, 1);
+  const auto part = [&](Kind kind, std::span<const Leaf> leaves) {
+    return Collective{.kind = kind, .call = c.call, .leaves = leaves};
+  };
+  stages.list = {{{node, part(Kind::kReduce, c.leaves)},
+                  {leaders, part(Kind::kAllreduce, node ? stages.results : c.leaves)},
+                  {node, part(Kind::kBcast, stages.results)}}};
+}
+
+// The nodes' ranks need not be consecutive, so some kernels cannot be applied node by node.
+bool needs_rank_order(const Collective& c) {
+  return std::ranges::any_of(c.leaves,
+                             [](const Leaf& l) { return l.kernel && !l.kernel->commutative; });
+}
+
 class TwoLevel : public Transport {
  public:
   TwoLevel(Group group, Placement placement)
       : rank_(group.rank),
         at_(std::move(placement)),
-        leaders_comm_(group.comm, at_.leads ? 0 : mpi::constants.undefined, rank_),
+        between_(Level::between(group, at_)),
         flat_(make_packed_mpi(group)) {
-    const mpi::OwnedComm node_comm(group.comm, at_.own_node, rank_);
-    const Group node{node_comm.get(), at_.local_rank_of[rank_],
-                     static_cast<int>(at_.neighbours().size())};
-    if (node.size > 1) node_ = make_shm(node, at_.neighbours());
-    usable = mpi::all_agree(group.comm, node_ || node.size == 1);
-    if (at_.leads) {
-      leaders_ = make_packed_mpi(
-          {leaders_comm_.get(), at_.own_node, static_cast<int>(at_.members.size())});
-    }
+    const Level within = Level::within(group, at_);
+    if (within.members.size > 1) node_ = make_shm(within.members, at_.neighbours());
+    if (at_.leads) leaders_ = make_packed_mpi(between_.members);
+    usable = mpi::all_agree(group.comm, node_ || within.members.size == 1);
+    // Without the progress thread, a later stage might never begin while its rank waits inside MPI.
+    if (mpi::all_agree(group.comm,
+                       mpi::constants.takes_threads && StartedLevels::count < StartedLevels::kMost))
+      started_ = std::make_shared<StartedLevels>(group, at_);
   }
 
   bool usable;
 
   std::string name() const override { return "two-level"; }
 
+  WorkPtr start(const Collective& c) override {
+    if (!started_ || c.kind != Kind::kAllreduce || needs_rank_order(c)) return flat_->start(c);
+    auto stages = std::make_unique<Stages>();
+    plan_allreduce(*stages, c, started_->node.get(), started_->leaders.get());
+    return started_->start(std::move(stages));
+  }
+
   void run(const Collective& c) override {
-    // The nodes' ranks need not be consecutive, so some kernels cannot be applied node by node.
-    const bool in_rank_order = std::ranges::any_of(
-        c.leaves, [](const Leaf& l) { return l.kernel && !l.kernel->commutative; });
-    switch (in_rank_order ? Kind::kScan : c.kind) {
+    switch (needs_rank_order(c) ? Kind::kScan : c.kind) {
       case Kind::kBarrier:
         within(c, Kind::kBarrier);
         between(c, Kind::kBarrier);
         return within(c, Kind::kBarrier);
       case Kind::kAllreduce: {
-        const std::vector<Leaf> results = whole(c.leaves, 1);
-        within(c, Kind::kReduce);
-        between(node_ ? c.with(results) : c, Kind::kAllreduce);
-        return within(c.with(results), Kind::kBcast);
+        Stages stages;
+        plan_allreduce(stages, c, node_.get(), leaders_.get());
+        return stages.run();
       }
       case Kind::kReduce:
         within(c, Kind::kReduce);
@@ -179,30 +232,53 @@ class TwoLevel : public Transport {
     }
   }
 
+  // Each node sums all rows, in the order of the nodes, and sends the others only their own.
   void reduce_scatter(const Collective& c) {
-    const Scratch totals(c.leaves, c.in_rows);
+    Scratch sums(c.leaves, c.in_rows);
+    std::vector<Rows> shares;
+    std::size_t row = 0, longest = 0;
+    for (const std::vector<int>& members : at_.members) {
+      shares.push_back({row, members.size()});
+      longest = std::max(longest, members.size());
+      for (const int member : members) {
+        for (const Leaf& l : sums.leaves)
+          copy_bytes(l.out + row * l.row_bytes, l.in + member * l.row_bytes, l.row_bytes);
+        ++row;
+      }
+    }
+    within(c.with(whole(sums.leaves, c.in_rows)), Kind::kReduce);
+
+    const std::size_t own_rows = at_.leads ? at_.neighbours().size() : 0;
+    Scratch own(c.leaves, own_rows);
     std::vector<Leaf> scattered(c.leaves.begin(), c.leaves.end());
     for (std::size_t i = 0; i < scattered.size(); ++i) {
-      copy_bytes(totals.leaves[i].out, c.leaves[i].in, c.in_rows * c.leaves[i].row_bytes);
-      scattered[i].in = totals.leaves[i].out;
+      own.leaves[i].in = sums.leaves[i].out;
+      scattered[i].in = own.leaves[i].out;
     }
-    const std::vector<Leaf> joined = whole(totals.leaves, c.in_rows);
-    within(c.with(joined), Kind::kReduce);
-    between(c.with(joined), Kind::kAllreduce);
+    if (at_.leads) {
+      leaders_->run({.kind = Kind::kReduceScatter,
+                     .call = c.call,
+                     .leaves = own.leaves,
+                     .in_rows = c.in_rows,
+                     .out_rows = own_rows,
+                     .sent = shares,
+                     .longest = longest,
+                     .ragged = longest * shares.size() != c.in_rows});
+    }
 
     std::vector<Rows> sent(at_.neighbours().size()), received(sent.size());
-    for (std::size_t i = 0; at_.leads && i < sent.size(); ++i)
-      sent[i] = c.sent[at_.neighbours()[i]];
+    for (std::size_t i = 0; i < own_rows; ++i) sent[i] = {i, 1};
     received[0].count = 1;
     move_within(c.with(scattered), Kind::kScatter, sent, received);
   }
 
   int rank_;
   Placement at_;
-  mpi::OwnedComm leaders_comm_;
+  Level between_;
   TransportPtr flat_;
   TransportPtr node_;     // null for a rank alone on its node
   TransportPtr leaders_;  // null unless this rank is its node's first
+  std::shared_ptr<StartedLevels> started_;
 };
 
 }  // namespace

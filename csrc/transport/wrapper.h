@@ -9,6 +9,7 @@ class Wrapper : public Transport {
  public:
   explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
   std::string name() const override { return inner_->name(); }
+  WorkPtr start(const Collective& c) override { return inner_->start(c); }
 
  protected:
   TransportPtr inner_;

@@ -16,7 +16,6 @@ struct Clique {
   int rank;
   std::uint64_t hash;
   std::shared_ptr<Communicator> comm = {};  // from the first collective on
-  TransportPtr single_copy = {};
   bool is_connected = false;
   bool is_drill = false;
 };
@@ -172,12 +171,6 @@ class OurBackend : public Backend {
     run_named(comm, *c.call, usage, [&] {
       if (!clique.is_connected) comm.carve_from(*world_);
       clique.is_connected = true;
-      if (!c.leaves[0].kernel && c.row_bytes() >= kSingleCopyBytes && comm.route_name() == "shm") {
-        comm.run({.kind = Kind::kBarrier, .call = c.call});  // to compare the calls
-        journal::state.bytes = usage.bytes;
-        if (!clique.single_copy) clique.single_copy = make_mpi(comm.group);
-        return clique.single_copy->run(c);
-      }
       // Two levels would otherwise keep a copy of the whole array on each node.
       const Device host;
       if (c.kind != Kind::kShift && comm.route_name() == "two-level") {

@@ -12,8 +12,11 @@ from .reduce import summing
 class Halo(Options):
     widths: tuple[int, ...]
     neighbours: tuple[int, ...]  # below and above, for each axis; -1 at an open end
-    own_axes: int = 0
     is_adjoint: bool = False
+
+    @property
+    def own_axes(self) -> int:  # type: ignore[override]
+        return len(self.widths)
 
     def shared(self) -> list[str]:
         return in_words(width=self.widths)

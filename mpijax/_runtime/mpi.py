@@ -128,6 +128,7 @@ def bind() -> None:
             **_status_offsets(),
             "handle_bytes": MPI._sizeof(MPI.Comm),
             "is_open_mpi": int(MPI.get_vendor()[0] == "Open MPI"),
+            "takes_threads": int(MPI.Query_thread() == MPI.THREAD_MULTIPLE),
             "tag_ub": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767,
         },
     )

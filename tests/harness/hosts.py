@@ -5,14 +5,22 @@ MPICH starts its ranks there by running this file in place of ssh.
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # reserved for documentation, and known only on the link
 
 
-def _ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True, timeout=20)
+class Unavailable(Exception):
+    pass
+
+
+def _run(command):
+    done = subprocess.run(command.split(), check=True, capture_output=True, text=True, timeout=20)
+    return done.stdout
 
 
 def _enter(prefix, address, command):
@@ -21,39 +29,58 @@ def _enter(prefix, address, command):
     return ["ip", "netns", "exec", name, "unshare", "-uim", "sh", "-c", settle]
 
 
-@contextlib.contextmanager
-def two_hosts(folder):
-    """Gives ``launch(mpiexec, ranks)``, the start of a command line, or skips the test."""
-    import pytest
+class Hosts:
+    def __init__(self, prefix, shell):
+        self._names, self._shell = [f"{prefix}-{i}" for i in range(2)], shell
 
-    prefix = f"mpijax{os.getpid()}"
+    def launcher(self, mpiexec, ranks):
+        """The start of a command line. The first half of the ranks run on host 0."""
+        hosts = ",".join(f"{address}:{ranks // 2}" for address in ADDRESSES)
+        return [
+            *("ip", "netns", "exec", self._names[0]),
+            *("env", "UCX_TLS=tcp,self,sm", "UCX_NET_DEVICES=link0", mpiexec),
+            *("-launcher", "ssh", "-launcher-exec", str(self._shell), "-localhost", ADDRESSES[0]),
+            *("-hosts", hosts, "-n", str(ranks)),
+        ]
+
+    def shape(self, rate):
+        for name in self._names:
+            _run(
+                f"tc -n {name} qdisc replace dev link0 root tbf rate {rate} burst 256k latency 50ms"
+            )
+
+    def cut_link(self):
+        _run(f"ip -n {self._names[1]} link set link0 down")
+
+    def kill(self, host):
+        """All that runs there, which only this object's launcher can have started."""
+        for pid in _run(f"ip netns pids {self._names[host]}").split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def two_hosts():
     with contextlib.ExitStack() as stack:
-        try:
-            for i in range(2):
-                _ip(f"netns add {prefix}-{i}")
-                stack.callback(_ip, f"netns delete {prefix}-{i}")
-            _ip(f"-n {prefix}-0 link add link0 type veth peer name link0 netns {prefix}-1")
-            for i, address in enumerate(ADDRESSES):
-                _ip(f"-n {prefix}-{i} address add {address}/30 dev link0")
-                for device in ("lo", "link0"):
-                    _ip(f"-n {prefix}-{i} link set {device} up")
-            subprocess.run(_enter(prefix, ADDRESSES[0], "true"), check=True, timeout=20)
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"network namespaces need root and iproute2: {error}")
-        shell = folder / "remote-shell"
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpijax")))
+        prefix, shell = folder.name.replace("_", "x"), folder / "remote-shell"
         shell.write_text(f'#!/bin/sh\nexec {sys.executable} {__file__} {prefix} "$@"\n')
         shell.chmod(0o755)
-
-        def launch(mpiexec, ranks):
-            hosts = ",".join(f"{address}:{ranks // 2}" for address in ADDRESSES)
-            return [
-                *("ip", "netns", "exec", f"{prefix}-0"),
-                *("env", "UCX_TLS=tcp,self,sm", "UCX_NET_DEVICES=link0", mpiexec),
-                *("-launcher", "ssh", "-launcher-exec", str(shell), "-localhost", ADDRESSES[0]),
-                *("-hosts", hosts, "-n", str(ranks)),
-            ]
-
-        yield launch
+        hosts = Hosts(prefix, shell)
+        try:
+            for i in range(2):
+                _run(f"ip netns add {prefix}-{i}")
+                stack.callback(_run, f"ip netns delete {prefix}-{i}")
+                stack.callback(hosts.kill, i)
+            _run(f"ip -n {prefix}-0 link add link0 type veth peer name link0 netns {prefix}-1")
+            for i, address in enumerate(ADDRESSES):
+                _run(f"ip -n {prefix}-{i} address add {address}/30 dev link0")
+                for device in ("lo", "link0"):
+                    _run(f"ip -n {prefix}-{i} link set {device} up")
+            subprocess.run(_enter(prefix, ADDRESSES[0], "true"), check=True, timeout=20)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise Unavailable(f"network namespaces need root and iproute2: {error}") from error
+        yield hosts
 
 
 if __name__ == "__main__":

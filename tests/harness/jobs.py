@@ -39,6 +39,11 @@ def nodes(*placements):
     return [Job(f"nodes-{p}", p.count(",") + 1, (("nodes", p),)) for p in placements]
 
 
+def hosts(*counts):
+    """Half of the ranks on each of two hosts, with TCP between them."""
+    return [Job("hosts", ranks, (("hosts", 2),)) for ranks in counts]
+
+
 def sharded(*counts, **settings):
     name = "-".join(["sharded", *settings])
     return [Job(name, ranks, (("sharding", 1), *settings.items())) for ranks in counts]

@@ -1,5 +1,6 @@
 """Runs a command on several ranks, under a time limit."""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
@@ -10,7 +11,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from .asserts import showing_values
+from .hosts import Unavailable, two_hosts
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
@@ -35,6 +39,17 @@ CACHE = {
 ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
 
 
+@contextlib.contextmanager
+def hosts_or_skip():
+    if IS_OPEN_MPI:
+        pytest.skip("only MPICH is started on the test hosts")
+    try:
+        with two_hosts() as hosts:
+            yield hosts
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
 def environment(**settings):
     """The variables for a job. ``shm=0`` stands for MPIJAX_SHM=0; capitals are taken as given."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MPIJAX_")}
@@ -55,7 +70,7 @@ def start(ranks, arguments, *, limit, cwd=TESTS, hosts=None, **settings):
     """Starts Python with ``arguments``. With ``ranks=None`` there is no launcher."""
     options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
     launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
-    launcher = hosts(MPIEXEC, ranks) if hosts else launcher
+    launcher = hosts.launcher(MPIEXEC, ranks) if hosts else launcher
     return subprocess.Popen(
         ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],
         env=environment(**settings),

@@ -1,5 +1,6 @@
 """Ranks that stay up between tests, so that each test need not import JAX again."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -37,11 +38,14 @@ class Pool:
             doubles.build()
         self._connections = []
         self._output = []
+        self._cleanup = contextlib.ExitStack()
         with Listener(family="AF_UNIX", backlog=job.ranks) as listener:
             arguments = ["-m", "harness.pool", listener.address]
             settings = launch.QUICK | dict(job.settings)
             if launch.ON_GPU and "FEATURES" not in settings:
                 settings |= {"JAX_PLATFORMS": "cuda,cpu", "gpu_transport": launch.ON_GPU}
+            if "hosts" in settings:
+                settings["hosts"] = self._cleanup.enter_context(launch.hosts_or_skip())
             self._process = launch.start(job.ranks, arguments, limit=1800, **settings)
             for stream in (self._process.stdout, self._process.stderr):
                 threading.Thread(target=self._output.extend, args=[stream], daemon=True).start()
@@ -59,6 +63,7 @@ class Pool:
     def _fail(self, message):
         self._process.terminate()
         self._process.wait()
+        self._cleanup.close()
         raise Failure(f"{message}\n{''.join(self._output)}")
 
     def run(self, module, name, arguments, x64, limit):
@@ -90,6 +95,7 @@ class Pool:
             status = "a hang"
         if status != 0:
             self._fail(f"the ranks ended with {status}")
+        self._cleanup.close()
 
 
 def serve(address):

@@ -1,0 +1,70 @@
+// Calls that leave a route through shared memory for a faster way.
+#include "base/settings.h"
+#include "transport/exchange.h"
+#include "transport/transports.h"
+#include "transport/wrapper.h"
+
+namespace mpijax {
+namespace {
+
+class Shifts : public Transport {
+ public:
+  Shifts(Group group, const std::vector<int>& nodes) : exchange_(group, nodes) {}
+
+  std::string name() const override { return "neighbours"; }
+
+  void run(const Collective& c) override {
+    for (const Leaf& leaf : c.leaves) {
+      const std::uint64_t label = c.call->signature;
+      shm::Parcel sent{c.dest, {const_cast<std::byte*>(leaf.in), leaf.row_bytes}, label};
+      shm::Parcel received{c.source, {leaf.out, leaf.row_bytes}, label};
+      exchange_.run({&sent, c.dest != kNobody}, {&received, c.source != kNobody});
+    }
+  }
+
+ private:
+  Exchange exchange_;
+};
+
+class Shortcuts : public Wrapper {
+ public:
+  Shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes)
+      : Wrapper(std::move(inner)), group_(group), nodes_(nodes), is_one_node_(name() == "shm") {}
+
+  void run(const Collective& c) override {
+    if (c.kind == Kind::kShift && !settings.check && !settings.strict) {
+      if (!shifts_) {
+        compare(c);
+        shifts_ = packed(std::make_unique<Shifts>(group_, nodes_), group_.size);
+      }
+      return shifts_->run(c);
+    }
+    if (!is_one_node_ || !moves_large_blocks(c)) return inner_->run(c);
+    compare(c);
+    if (!single_copy_) single_copy_ = make_packed_mpi(group_);
+    single_copy_->run(c);
+  }
+
+ private:
+  static bool moves_large_blocks(const Collective& c) {
+    const bool is_all_to_all = c.kind == Kind::kAllgather || c.kind == Kind::kAlltoall;
+    return is_all_to_all && c.longest * c.row_bytes() >=
+                                kSingleCopyBytes * std::max<std::size_t>(c.leaves.size(), 1);
+  }
+
+  // What follows waits inside MPI, where a rank that never comes could not be reported.
+  void compare(const Collective& c) { inner_->run({.kind = Kind::kBarrier, .call = c.call}); }
+
+  Group group_;
+  const std::vector<int>& nodes_;
+  bool is_one_node_;
+  TransportPtr shifts_, single_copy_;
+};
+
+}  // namespace
+
+TransportPtr with_shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes) {
+  return std::make_unique<Shortcuts>(std::move(inner), group, nodes);
+}
+
+}  // namespace mpijax
