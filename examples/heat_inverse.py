@@ -27,7 +27,9 @@ GRID = mpijax.Grid(2)
 def diffuse(start: Array, exchange: Callable[[Array], Array] = GRID.exchange) -> Array:
     def step(u: Array, _: None) -> tuple[Array, None]:
         p = exchange(jnp.pad(u, 1))
-        return u + RATE * (p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:] - 4 * u), None
+        # Shifted slices would do too, but XLA's code for their transposes is far slower.
+        around = sum(jnp.roll(p, shift, axis) for shift in (1, -1) for axis in (0, 1))
+        return u + RATE * (around - 4 * p)[1:-1, 1:-1], None
 
     return jax.lax.scan(step, start, length=STEPS)[0]
 

@@ -9,7 +9,6 @@ stochastic reconfiguration joins them:
 import argparse
 import functools
 import sys
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,7 @@ HIDDEN = 10
 CHAINS = 32  # on each rank
 STEP_SIZE = 0.05
 SHIFT = 1e-3
+SOLVERS = {"sr": "normal", "minsr": "dual"}  # the same update, in parameter or in sample space
 EXACT = -2 / np.sin(np.pi / (2 * SPINS))
 
 
@@ -62,33 +62,6 @@ def sample(params: Array, chains: Array, key: Array, draws: int) -> Array:
     return history[SPINS - 1 :: SPINS].swapaxes(0, 1)
 
 
-def solve_sr(slopes: Array, energies: Array, allreduce: Callable = mpijax.allreduce) -> Array:
-    """Solves (S + shift) x = force by conjugate gradients, with one allreduce an iteration."""
-    own_share = slopes.conj().T @ slopes
-
-    def metric(v: Array) -> Array:
-        return allreduce(own_share @ v) + SHIFT * v
-
-    force = allreduce(energies @ slopes.conj())
-    return jax.scipy.sparse.linalg.cg(metric, force, tol=1e-4, maxiter=100)[0]
-
-
-def solve_minsr(slopes: Array, energies: Array) -> Array:
-    """The same update from a system in sample space, which is smaller when parameters abound."""
-    count = slopes.shape[1]
-    padded = jnp.pad(slopes, ((0, 0), (0, -count % mpijax.size())))
-    columns = mpijax.alltoall(padded, split_axis=1, tiled=True)  # all samples, some parameters
-    kernel = mpijax.allreduce(columns @ columns.conj().T)
-    everyones = mpijax.allgather(energies, tiled=True)
-    solution = jax.scipy.linalg.solve(
-        kernel + SHIFT * jnp.eye(len(kernel)), everyones, assume_a="pos"
-    )
-    return mpijax.allgather(solution @ columns.conj(), tiled=True)[:count]
-
-
-SOLVERS = {"sr": solve_sr, "minsr": solve_minsr}
-
-
 @functools.partial(jax.jit, static_argnames=["solver", "draws"])
 def step(
     params: Array, chains: Array, key: Array, solver: str, draws: int
@@ -99,8 +72,9 @@ def step(
     slopes = jax.vmap(jax.grad(log_psi, holomorphic=True), (None, 0))(params, spins)
     energy = chain_stats(energies.reshape(CHAINS, draws))
     slopes -= mpijax.mean(slopes, axis=0)
-    scale = jnp.sqrt(energy.count)
-    update = SOLVERS[solver](slopes / scale, (energies - energy.mean) / scale)
+    update = mpijax.linalg.lstsq(
+        slopes, energies - energy.mean, damping=SHIFT * energy.count, method=SOLVERS[solver]
+    )
     return params - STEP_SIZE * update, history[:, -1], energy._replace(mean=energy.mean.real)
 
 

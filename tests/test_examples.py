@@ -2,12 +2,14 @@
 
 import re
 import runpy
+import types
 
 import jax
 import numpy as np
+import pytest
 from harness.jobs import on_ranks, shm
 from harness.launch import QUICK, ROOT, run
-from harness.ranks import collectives_in
+from harness.ranks import MPI, assert_close, mpijax, random
 
 
 def example(name, *arguments, ranks=2, settings=QUICK):
@@ -18,8 +20,10 @@ def last_number(outcome, label):
     return float(re.fullmatch(rf".*{label} (\S+)", outcome.stdout.splitlines()[-1])[1])
 
 
-def test_vmc_finds_the_ground_state(tmp_path):
-    outcome = example("vmc_ising.py", "--plot", tmp_path / "energy.png", settings={})
+@pytest.mark.parametrize("solver", ["sr", "minsr"])
+def test_vmc_finds_the_ground_state(tmp_path, solver):
+    plot = "--plot", tmp_path / "energy.png"
+    outcome = example("vmc_ising.py", "--solver", solver, *plot, settings={})
     assert last_number(outcome, "relative error") < 1e-4
     assert (tmp_path / "energy.png").read_bytes().startswith(b"\x89PNG")
 
@@ -41,13 +45,6 @@ def test_poisson_has_the_exact_potential_and_gradient():
     assert "converged: True" in report and len(errors) == 2 and max(map(float, errors)) < 1e-8
 
 
-def test_minsr_takes_the_same_steps_as_sr():
-    options = "--steps", "3", "--draws", "4"
-    sr, minsr = (example("vmc_ising.py", "--solver", s, *options).stdout for s in ("sr", "minsr"))
-    energies = [float(re.search(r"^energy (\S+),", text, re.M)[1]) for text in (sr, minsr)]
-    assert abs(energies[0] - energies[1]) < 1e-3 and energies[0] < -10.4  # it starts at -10
-
-
 def test_smc_finds_the_evidence():
     assert last_number(example("smc_tempering.py"), "absolute error") < 0.1
 
@@ -58,9 +55,16 @@ def test_data_parallel_training_matches_one_process():
     assert last < first / 20 and last_number(outcome, "one process's by") < 1e-9
 
 
-@on_ranks(shm(2), x64=True)
-def test_a_vmc_step_has_two_collectives_outside_its_solver():
-    vmc = runpy.run_path(str(ROOT / "examples/vmc_ising.py"))
-    vmc["SOLVERS"]["none"] = lambda slopes, energies: energies @ slopes
-    state = np.zeros(110, complex), np.ones((vmc["CHAINS"], 10)), jax.random.key(0)
-    assert collectives_in(lambda: vmc["step"](*state, "none", 16)) == 2 * ["allreduce"]
+@on_ranks(shm(2), x64=True, limit=120)
+def test_a_vmc_step_is_the_one_process_step_with_either_solver():
+    vmc = types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples/vmc_ising.py")))
+    params, key = 0.02 * random((110,), "complex128"), jax.random.key(0)
+    chains = np.ones((vmc.CHAINS, vmc.SPINS))
+    history = vmc.sample(params, chains, mpijax.random.rank_key(key), 4)
+    spins = np.reshape(MPI.COMM_WORLD.allgather(np.asarray(history)), (-1, vmc.SPINS))
+    slopes = jax.jacfwd(vmc.log_psi, holomorphic=True)(params, spins)
+    slopes, energies = (x - x.mean(0) for x in (slopes, vmc.local_energy(params, spins)))
+    metric = slopes.conj().T @ slopes + vmc.SHIFT * len(spins) * np.eye(110)
+    expected = params - vmc.STEP_SIZE * np.linalg.solve(metric, slopes.conj().T @ energies)
+    for solver in vmc.SOLVERS:
+        assert_close(vmc.step(params, chains, key, solver, 4)[0], expected, 1e-10)

@@ -12,8 +12,7 @@ from .._runtime import checks
 from ..collectives import allreduce
 from ..comm import Comm, CommLike, resolve
 from .solving import FlatOperator, Operator, SolveInfo, solve
-
-_matmul = functools.partial(jnp.matmul, precision="highest")
+from .vectors import matmul
 
 
 def _cg_cycle(
@@ -68,13 +67,13 @@ def _orthogonalise(basis: Array, w: Array, comm: Comm) -> tuple[Array, Array, Ar
 
     Gives what is left of ``w``, its norm, and the components that were taken out.
     """
-    first = allreduce(_matmul(basis, w.conj()).conj(), comm=comm)
-    w = w - _matmul(first, basis)
+    first = allreduce(matmul(basis, w.conj()).conj(), comm=comm)
+    w = w - matmul(first, basis)
     second, square = allreduce(
-        (_matmul(basis, w.conj()).conj(), jnp.sum((w.conj() * w).real)), comm=comm
+        (matmul(basis, w.conj()).conj(), jnp.sum((w.conj() * w).real)), comm=comm
     )
     left = jnp.sqrt(jnp.maximum(square - jnp.sum(abs(second) ** 2), 0))
-    return w - _matmul(second, basis), left, first + second
+    return w - matmul(second, basis), left, first + second
 
 
 def _rotate(rotations: Array, j: Array, top: Array, bottom: Array) -> tuple[Array, Array]:
@@ -110,7 +109,7 @@ def _gmres_cycle(
     def step(s: State) -> State:
         j = s.steps
         w, left, components = _orthogonalise(s.basis, operator(precondition(s.basis[j])), comm)
-        column = _matmul(s.rotations, components)
+        column = matmul(s.rotations, components)
         rotations, length = _rotate(s.rotations, j, column[j], left)
         column = jnp.where(jnp.arange(restart + 1) < j, column, 0).at[j].set(length)
         row = w * jnp.where(left == 0, 0, 1 / jnp.where(left == 0, 1, left))
@@ -127,7 +126,7 @@ def _gmres_cycle(
     weights = jax.scipy.linalg.solve_triangular(
         end.triangle + jnp.diag(unused).astype(dtype), jnp.where(unused, 0, end.rotations[:-1, 0])
     )
-    return precondition(_matmul(jnp.pad(weights, (0, 1)), end.basis)), end.steps, jnp.int32(1)
+    return precondition(matmul(jnp.pad(weights, (0, 1)), end.basis)), end.steps, jnp.int32(1)
 
 
 def cg(

@@ -33,6 +33,13 @@ class SolveInfo(NamedTuple):
 Cycle = Callable[[FlatOperator, FlatOperator, Array, Array, Array], tuple[Array, Array, Array]]
 
 
+def solve_hermitian(operator: FlatOperator, b: Array, inverse: FlatOperator) -> Array:
+    """``inverse(b)``, with the derivatives that ``operator`` implies."""
+    return lax.custom_linear_solve(
+        operator, b, lambda _, b: inverse(b), lambda _, b: inverse(b.conj()).conj()
+    )
+
+
 class _Layout:
     """Turns pytrees like ``b`` into one flat array, and back."""
 

@@ -1,5 +1,6 @@
 """Inner products and norms."""
 
+import functools
 import math
 import numbers
 
@@ -14,6 +15,12 @@ from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
 from .._summaries.scaling import scaled, weight_exponent
 from ..comm import CommLike
+
+matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def adjoint_times(matrix: Array, vector: Array) -> Array:
+    return matmul(vector.conj(), matrix).conj()
 
 
 def leaves_of(x: PyTree, argument: str) -> list[Array]:

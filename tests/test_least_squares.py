@@ -1,0 +1,94 @@
+"""``lstsq`` of unequal rows, against dense solves in one process."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness.jobs import mpi, on_ranks, shm
+from harness.ranks import assert_close, assert_same_on_all_ranks, mpijax, own, random, uneven
+
+METHODS = ["normal", "dual", "cg", "auto"]
+
+
+def dense(a, b, damping):
+    return jnp.linalg.solve(a.conj().T @ a + damping * jnp.eye(a.shape[1]), a.conj().T @ b)
+
+
+@on_ranks(shm(3), x64=True, limit=180)
+@pytest.mark.parametrize("rows", [5, 200])
+def test_every_method_on_a_complex_pytree(rows):
+    a, b = random((rows, 71), "complex128"), random((rows,), "float64", 1)
+
+    def as_tree(x):
+        return {"w": x[..., :70].reshape(*x.shape[:-1], 7, 10), "bias": x[..., 70]}
+
+    @jax.jit
+    def solve(a, b):
+        return [mpijax.linalg.lstsq(a, b, damping=0.1, method=m, return_info=True) for m in METHODS]
+
+    results = solve(as_tree(uneven(a)), uneven(b))
+    for x, info in results:
+        assert_close(x, as_tree(dense(a, b, 0.1)), 1e-9)
+        assert info.converged and info.residual < 1e-7
+    assert_same_on_all_ranks(results)
+
+
+@on_ranks(shm(3), x64=True, limit=180)
+@pytest.mark.parametrize("method", METHODS[1:])  # "auto" takes "normal" here
+def test_derivatives_and_batches(method):
+    a, b = random((70, 4), "complex128"), random((70, 2), "complex128", 1)
+
+    def loss(solve):
+        return lambda a, b, damping: jnp.sum(solve(a, b, damping) ** 3).imag
+
+    def ours(a, b, damping):
+        return mpijax.linalg.lstsq(a, b, damping=damping, method=method, tol=1e-13)
+
+    def derivatives(gradient, a, b):
+        def both(b):
+            return jax.jvp(gradient, (a, b, 2.0), (a * a, b, 1.0))
+
+        return jax.jit(jax.vmap(both, 1, -1))(b)
+
+    gradient = mpijax.grad(loss(ours), (0, 1, 2), replicated=(False, False, True))
+    expected = derivatives(jax.grad(loss(dense), (0, 1, 2)), a, b)
+    expected = jax.tree.map(lambda y: uneven(y) if y.ndim > 1 else y, expected)
+    assert_close(derivatives(gradient, uneven(a), uneven(b)), expected, 1e-10)
+
+
+@on_ranks(shm(1) + mpi(2), x64=True)
+def test_the_dual_form_is_as_accurate_as_a_dense_one():
+    left, right = (np.linalg.qr(random((n, 150), "float64", n))[0] for n in (150, 300))
+    values, b = np.geomspace(1, 1e-7, 150), random((150,), "float64")
+    a, damping = (left * values) @ right.T, 1e-11
+    exact = right @ (values / (values**2 + damping) * (left.T @ b))
+    theirs = a.T @ np.linalg.solve(a @ a.T + damping * np.eye(150), b)
+    ours = mpijax.linalg.lstsq(uneven(a), uneven(b), damping=damping)
+    assert np.linalg.norm(ours - exact) < 5 * np.linalg.norm(theirs - exact)
+
+
+@on_ranks(shm(2))
+def test_many_parameters_need_no_square_matrix_and_no_rank_holds_all_rows():
+    rows, columns = 400, 100_000
+    a, b = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(rows, columns), (rows,)])
+    program = jax.jit(mpijax.linalg.lstsq).lower(a, b).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2.5 * 4 * rows * columns
+
+
+@on_ranks(shm(2))
+def test_failures_show_and_bad_arguments_are_named():
+    lstsq, a, b = mpijax.linalg.lstsq, uneven(random((30, 9))), uneven(random((30,)))
+    assert np.isnan(lstsq(a, b, method="cg", maxiter=2)).all()
+    x, info = lstsq(a, b, method="cg", maxiter=2, return_info=True)
+    assert np.isfinite(x).all() and (info.converged, info.iterations) == (False, 2)
+    with pytest.raises(RuntimeError, match="different values of damping"):
+        lstsq(a, b, damping=own(0.1, 0.2), method="normal")
+    for call, message in [
+        (lambda: lstsq(a, b, method="sr"), "method='sr' must be one of"),
+        (lambda: lstsq(a, b[1:]), r"a has an array of shape .* like b"),
+        (lambda: lstsq(a, a), "b must be one array"),
+        (lambda: lstsq(a, b, damping=b), "damping must be one real number"),
+        (lambda: lstsq({}, b), "a holds no arrays"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            jax.eval_shape(call)
