@@ -15,7 +15,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo docs lint bench bench-calls bench-sharded soak on-gpu
+.PHONY: demo docs lint bench bench-calls bench-sharded bench-hosts soak on-gpu
 .PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu
 
 demo: $(VENV)/built
@@ -54,7 +54,9 @@ test-sanitizers: build/shm_stress
 
 build/shm_stress: $(NATIVE)
 	mkdir -p build
-	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc \
+	$(CXX) -std=c++20 -O1 -c -o build/read_counter.o tests/native/read_counter.cc
+	$(CXX) -std=c++20 -O1 -g1 -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc build/read_counter.o \
+	  $(addprefix -Xlinker --wrap=,memcpy $(addprefix __tsan_,read4 read8 atomic64_load atomic64_store)) \
 	  $(addprefix csrc/,shm/collectives.cc shm/mailboxes.cc shm/steps.cc) \
 	  $(addprefix csrc/,journal/mismatch.cc journal/names.cc reduce/kernel.cc)
 
@@ -91,6 +93,7 @@ lint: $(VENV)/with-lint
 	.ci/check-includes
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+COLLECTIVES := allreduce max reduce scan bcast allgather alltoall reduce_scatter shift
 bench: bench-calls bench-sharded
 
 bench-calls: $(VENV)/with-examples $(VENV)/mpi4jax
@@ -98,6 +101,10 @@ bench-calls: $(VENV)/with-examples $(VENV)/mpi4jax
 
 bench-sharded: $(VENV)/with-netket
 	python benchmarks/sharded.py
+
+bench-hosts: $(VENV)/with-examples $(VENV)/mpi4jax
+	python benchmarks/on_hosts.py --rounds 5 --only overlap halos \
+	  $(foreach name,$(COLLECTIVES),"$(name), no shm")
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

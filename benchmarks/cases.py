@@ -1,9 +1,7 @@
 """The work that is timed. Each case gives a runner for each implementation that is installed."""
 
 import functools
-import runpy
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +10,7 @@ import numpy as np
 import peers
 from mpi4py import MPI
 from peers import mpi4jax
-from timing import WORLD, Runner, compiled_loop, from_python
+from timing import WORLD, Runner, compare, compiled_loop, from_python
 from units import name_size
 
 import mpijax
@@ -129,6 +127,39 @@ def without_shm(name: str) -> Cases:
     mpijax.config.shm = before
 
 
+def overlap() -> Cases:
+    """32 MiB, and matrix products that take as long as its transfer."""
+    x, matrix = payload(2**25), np.full((256, 256), 1 / 256, np.float32)
+
+    def compute(products: int, m: Any) -> Any:
+        return jax.lax.fori_loop(0, products, lambda _, m: m @ matrix, m)
+
+    def swap(work: Any, x: Any, m: Any) -> Any:
+        sending = mpijax.isend(x, RING["dest"])
+        both = mpijax.irecv(x, RING["source"]).overlap(work, m)
+        sending.wait()
+        return both
+
+    hundred = compiled_loop(functools.partial(compute, 100), matrix)
+    for name, blocking, overlapped in [
+        ("iallreduce", mpijax.allreduce, lambda work, x, m: mpijax.iallreduce(x).overlap(work, m)),
+        ("isend and irecv", functools.partial(mpijax.sendrecv, **RING), swap),
+    ]:
+        transfer = compiled_loop(blocking, 0 * x)
+        times = compare({"transfer": transfer, "hundred": hundred}, 5)
+        work = functools.partial(compute, round(100 * times["transfer"] / times["hundred"]))
+        yield (
+            name,
+            {
+                "mpijax": compiled_loop(
+                    lambda s, f=overlapped, work=work: f(work, *s), (0 * x, matrix)
+                ),
+                "the blocking transfer alone": transfer,
+                "the computation alone": compiled_loop(work, matrix),
+            },
+        )
+
+
 def python() -> Cases:
     x = jnp.ones(2, np.float32)
     yield "one jitted call", pair(from_python, mpijax.jit(mpijax.allreduce), jax.jit(their_sum), x)
@@ -149,27 +180,6 @@ def compiling() -> Cases:
     yield "1,000 leaves", pair(from_python, *steps, leaves)
 
 
-def vmc() -> Cases:
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "vmc_ising.py"))
-    key, spins = mpijax.random.rank_key(jax.random.key(0)), example["SPINS"]
-    params = 0.02 * jax.random.normal(
-        jax.random.key(1), ((spins + 1) * example["HIDDEN"],), complex
-    )
-    chains = jax.random.rademacher(key, (example["CHAINS"], spins), float)
-
-    def step(total: Any, params: Any) -> Any:
-        samples = example["sample"](params, chains, key, 16).reshape(-1, spins)
-        slopes = jax.vmap(jax.grad(example["log_psi"], holomorphic=True), (None, 0))(
-            params, samples
-        )
-        both, count = (slopes, example["local_energy"](params, samples)), len(samples) * SIZE
-        slopes, energies = ((x - total(x.sum(0)) / count) / count**0.5 for x in both)
-        return params - 1e-6 * example["solve_sr"](slopes, energies, total)
-
-    steps = (functools.partial(step, total) for total in (mpijax.allreduce, their_sum))
-    yield "one step of the example", pair(compiled_loop, *steps, params)
-
-
 GROUPS: dict[str, Callable[[], Cases]] = {
     "allreduce": allreduce,
     "kernels": kernels,
@@ -180,7 +190,7 @@ GROUPS: dict[str, Callable[[], Cases]] = {
         for name in OPERATIONS
         if name != "sendrecv"
     },
+    "overlap": overlap,
     "python": python,
     "compiling": compiling,
-    "vmc": vmc,
 }

@@ -1,19 +1,25 @@
-"""Halo exchanges and whole solvers, beside the same programs on mpi4jax, on strips of a torus."""
+"""Whole programs, beside the same on mpi4jax. Each is first checked against one process."""
 
 import functools
+import runpy
+import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import RANK, RING, Cases, pair, their_sum
+from cases import RANK, RING, SIZE, Cases, Runners, pair, their_sum
 from jax import Array, lax
 from peers import mpi4jax
 from timing import WORLD, compiled_loop
 
 import mpijax
 
+Function = Callable[[Array], Array]
+
+ITERATIONS = 100
 BACK = {"dest": RING["source"], "source": RING["dest"]}
 
 
@@ -29,59 +35,125 @@ def their_exchange(u: Array) -> Array:
     return u.at[:, 0].set(u[:, -2]).at[:, -1].set(u[:, 1])
 
 
-def laplacian(exchange: Callable[[Array], Array], u: Array) -> Array:
+def laplacian(exchange: Function, u: Array) -> Array:
     p = exchange(jnp.pad(u, 1))
     return 4 * u - p[:-2, 1:-1] - p[2:, 1:-1] - p[1:-1, :-2] - p[1:-1, 2:]
 
 
-def checked_pair(ours: Any, theirs: Any, state: Any) -> Any:
-    if mpi4jax:
-        found, expected = (jax.block_until_ready(jax.jit(f)(state)) for f in (ours, theirs))
-        np.testing.assert_allclose(found, expected, atol=1e-6)
-    return pair(compiled_loop, ours, theirs, state)
+def wrap(u: Array) -> Array:
+    """The exchange of a process that holds the whole torus."""
+    u = u.at[0].set(u[-2]).at[-1].set(u[1])
+    return u.at[:, 0].set(u[:, -2]).at[:, -1].set(u[:, 1])
 
 
-def block(cells: int) -> np.ndarray:
-    return np.random.default_rng(RANK).normal(size=(cells, cells))
+def block(cells: int, rank: int = RANK) -> np.ndarray:
+    return np.random.default_rng(rank).normal(size=(cells, cells))
 
 
 def halos() -> Cases:
     for cells in (34, 2050):
         fields = [block(cells)] * 3
-        runners = checked_pair(grid().exchange, lambda x: [*map(their_exchange, x)], fields)
-        yield f"three fields of {cells} × {cells}", runners
+        bodies = grid().exchange, lambda x: [*map(their_exchange, x)]
+        if mpi4jax:
+            np.testing.assert_array_equal(*(jax.device_get(jax.jit(f)(fields)) for f in bodies))
+        yield f"three fields of {cells} × {cells}", pair(compiled_loop, *bodies, fields)
 
 
-def their_cg(operator: Callable[[Array], Array], b: Array, iterations: int) -> Array:
+def plain_cg(total: Function, operator: Function, b: Array) -> Array:
     def step(_: Any, state: Any) -> Any:
         x, r, p, square = state
         image = operator(p)
-        alpha = square / their_sum(jnp.sum(p * image))
+        alpha = square / total(jnp.sum(p * image))
         r = r - alpha * image
-        new = their_sum(jnp.sum(r * r))
+        new = total(jnp.sum(r * r))
         return x + alpha * p, r, r + new / square * p, new
 
-    return lax.fori_loop(0, iterations, step, (0 * b, b, b, their_sum(jnp.sum(b * b))))[0]
+    def solve(_: Any, b: Array) -> Array:
+        return lax.fori_loop(0, ITERATIONS, step, (0 * b, b, b, total(jnp.sum(b * b))))[0]
+
+    return lax.custom_linear_solve(operator, b, solve, symmetric=True)
+
+
+def our_cg(operator: Function, b: Array) -> Array:
+    return mpijax.linalg.cg(operator, b, tol=0.0, maxiter=ITERATIONS)[0]
+
+
+def heat_descent(exchange: Function, _: Any, guess: Array) -> Array:
+    """A step of examples/heat_inverse.py: the gradient of a misfit after 20 steps in time."""
+
+    def step(u: Array, _: None) -> tuple[Array, None]:
+        p = exchange(jnp.pad(u, 1))
+        around = sum(jnp.roll(p, shift, axis) for shift in (1, -1) for axis in (0, 1))
+        return u + 0.2 * (around - 4 * p)[1:-1, 1:-1], None
+
+    def misfit(u: Array) -> Array:
+        return jnp.sum((lax.scan(step, u, length=20)[0] - 1) ** 2)
+
+    return guess - 0.1 * jax.grad(misfit)(guess)
+
+
+def poisson_descent(exchange: Function, cg: Any, charge: Array) -> Array:
+    """As in examples/poisson.py: a solve, and another for its gradient."""
+
+    def energy(charge: Array) -> Array:
+        return jnp.sum(jnp.cos(cg(lambda u: laplacian(exchange, u) + 0.01 * u, charge)))
+
+    return charge + 1e-6 * jax.grad(energy)(charge)
+
+
+def checked(bodies: dict[str, Function], state: Array, expected: Array) -> Runners:
+    for body in bodies.values():
+        np.testing.assert_allclose(jax.jit(body)(state) - state, expected - state, atol=1e-9)
+    return {name: compiled_loop(body, state) for name, body in bodies.items()}
 
 
 def solvers() -> Cases:
-    def heat(exchange: Callable[[Array], Array], u: Array) -> Array:
-        return u - 0.2 * laplacian(exchange, u)
+    """What a rank's block takes without any messages tells the share of communication."""
+    for name, program in [("heat", heat_descent), ("Poisson", poisson_descent)]:
+        alone = functools.partial(program, wrap, functools.partial(plain_cg, lambda x: x))
+        for cells in (16, 32, 64):
+            theirs = functools.partial(
+                program, their_exchange, functools.partial(plain_cg, their_sum)
+            )
+            whole = jax.jit(alone)(np.concatenate([block(cells, rank) for rank in range(SIZE)]))
+            runners = checked(
+                pair(
+                    lambda body: body, functools.partial(program, grid().exchange, our_cg), theirs
+                ),
+                block(cells),
+                np.split(whole, SIZE)[RANK],
+            )
+            yield (
+                f"{name}, {cells} × {cells}",
+                runners | {"no messages": compiled_loop(alone, block(cells))},
+            )
 
-    def screened(exchange: Callable[[Array], Array], u: Array) -> Array:
-        return laplacian(exchange, u) + 0.01 * u
 
-    def our_solve(b: Array) -> Array:
-        operator = functools.partial(screened, grid().exchange)
-        return jnp.sin(b + mpijax.linalg.cg(operator, b, tol=0.0, maxiter=100)[0])
+def vmc() -> Cases:
+    """The example's step, and the same with its normal equations summed by mpi4jax."""
+    path = Path(__file__).parents[1] / "examples" / "vmc_ising.py"
+    example = types.SimpleNamespace(**runpy.run_path(str(path)))
+    key, spins = jax.random.key(0), example.SPINS
+    params = 0.02 * jax.random.normal(key, ((spins + 1) * example.HIDDEN,), complex)
+    chains = jax.random.rademacher(key, (example.CHAINS, spins), float)
 
-    def their_solve(b: Array) -> Array:
-        return jnp.sin(b + their_cg(functools.partial(screened, their_exchange), b, 100))
+    def sample(params: Array) -> Array:
+        return example.sample(params, chains, mpijax.random.rank_key(key), 16).reshape(-1, spins)
 
-    for cells in (16, 32, 64):
-        steps = (functools.partial(heat, f) for f in (grid().exchange, their_exchange))
-        yield f"a heat step, {cells} × {cells}", checked_pair(*steps, block(cells))
-        yield (
-            f"100 iterations of cg, {cells} × {cells}",
-            checked_pair(our_solve, their_solve, block(cells)),
+    def by_hand(total: Function, count: int, params: Array, samples: Array) -> Array:
+        slopes = jax.vmap(jax.grad(example.log_psi, holomorphic=True), (None, 0))(params, samples)
+        a, b = (
+            x - total(x.sum(0)) / count for x in (slopes, example.local_energy(params, samples))
         )
+        metric = total(a.conj().T @ a) + example.SHIFT * count * jnp.eye(len(params))
+        update = jax.scipy.linalg.solve(metric, total(b @ a.conj()), assume_a="pos")
+        return params - example.STEP_SIZE * update
+
+    everyones = np.concatenate(WORLD.allgather(np.asarray(sample(params))))
+    bodies = pair(
+        lambda body: body,
+        lambda params: example.step(params, chains, key, "sr", 16)[0],
+        lambda params: by_hand(their_sum, len(everyones), params, sample(params)),
+    )
+    expected = by_hand(lambda x: x, len(everyones), params, everyones)
+    yield "one step of the example", checked(bodies, params, expected)

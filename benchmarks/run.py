@@ -19,7 +19,7 @@ from units import duration
 
 import mpijax
 
-GROUPS = cases.GROUPS | {"halos": programs.halos, "solvers": programs.solvers}
+GROUPS = cases.GROUPS | {"halos": programs.halos, "solvers": programs.solvers, "vmc": programs.vmc}
 Times = dict[str, dict[str, float]]  # seconds, by case and implementation
 
 
