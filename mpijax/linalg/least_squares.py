@@ -46,7 +46,7 @@ def _as_matrix(a: PyTree, b: Any) -> tuple[Array, Array, Callable[[Array], PyTre
 
     def as_tree(x: Array) -> PyTree:
         parts = zip(lax.split(x, sizes), leaves, strict=True)
-        return jax.tree.structure(a).unflatten([p.reshape(leaf.shape[1:]) for p, leaf in parts])
+        return jax.tree.unflatten(jax.tree.structure(a), [p.reshape(y.shape[1:]) for p, y in parts])
 
     return lax.concatenate(columns, 1), b.astype(dtype), as_tree
 
