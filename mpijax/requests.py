@@ -64,7 +64,7 @@ class Request:
         traced, shapes = jax.make_jaxpr(lambda: f(*args), return_shape=True)()
         with lenient():
             handle, leaves = jax.lax.cond(
-                jnp.any(self._handle != 0),  # as it is for every request
+                _is_started(self._handle),
                 lambda: (self._handle, list(jaxpr_as_fun(traced)())),
                 lambda: (0 * self._handle, [*map(_zeros, traced.out_avals)]),
             )
@@ -75,6 +75,15 @@ class Request:
         labels = ("",) * (1 + len(stand_ins))
         plan = plan_for(operation.name, self._comm, messages.Message(num_sent=1), labels=labels)
         return operation.bind(plan, [self._handle, *stand_ins])
+
+
+@jax.custom_batching.custom_vmap
+def _is_started(handle: Array) -> Array:
+    """True for every request, which the compiler cannot know. It is one answer for all lanes."""
+    return jnp.any(handle != 0)
+
+
+_is_started.def_vmap(lambda size, batched, handle: (_is_started(handle), False))
 
 
 def _zeros(aval: Any) -> Any:

@@ -58,3 +58,13 @@ def test_a_cycle_inside_mpi_ends_the_job(tmp_path):
     assert re.search(
         r"deadlock.*\n  rank 0 waits in barrier.*\n  rank 1 waits in allreduce", report
     )
+
+
+@on_ranks(shm(3))
+def test_recovery_outlasts_a_deadlock_of_the_others():
+    with mpijax.world().dup() as comm:
+        if mpijax.rank():
+            with pytest.raises(RuntimeError, match="deadlock"):
+                mpijax.recv(0, 3 - mpijax.rank(), comm=comm)
+        mpijax.recover(comm)
+        assert mpijax.allreduce(1, comm=comm) == 3

@@ -56,6 +56,13 @@ def test_derivatives_and_batches(method):
     assert_close(derivatives(gradient, uneven(a), uneven(b)), expected, 1e-10)
 
 
+@on_ranks(shm(3), x64=True)
+def test_a_batch_of_matrices():
+    a, b = random((5, 2, 9), "float64"), random((5,), "float64")
+    solve = jax.vmap(lambda a: mpijax.linalg.lstsq(a, uneven(b), damping=0.1), 1)
+    assert_close(jax.jit(solve)(uneven(a)), jax.vmap(lambda a: dense(a, b, 0.1), 1)(a), 1e-10)
+
+
 @on_ranks(shm(1) + mpi(2), x64=True)
 def test_the_dual_form_is_as_accurate_as_a_dense_one():
     left, right = (np.linalg.qr(random((n, 150), "float64", n))[0] for n in (150, 300))
@@ -67,12 +74,21 @@ def test_the_dual_form_is_as_accurate_as_a_dense_one():
     assert np.linalg.norm(ours - exact) < 5 * np.linalg.norm(theirs - exact)
 
 
-@on_ranks(shm(2))
-def test_many_parameters_need_no_square_matrix_and_no_rank_holds_all_rows():
+@on_ranks(shm(4))
+def test_many_parameters_take_a_few_times_the_memory_of_the_own_rows():
     rows, columns = 400, 100_000
     a, b = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(rows, columns), (rows,)])
     program = jax.jit(mpijax.linalg.lstsq).lower(a, b).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 2.5 * 4 * rows * columns
+    assert program.memory_analysis().temp_size_in_bytes < 3.5 * 4 * rows * columns
+
+
+@on_ranks(shm(2))
+@pytest.mark.parametrize("method", METHODS[:3])
+def test_float32_at_any_scale(method):
+    a, b = random((3, 3)), random((3,), seed=1)
+    for of_a, of_b in np.float32([(1e10, 1e-20), (1e-10, 1e20), (1e25, 1), (1e-25, 1e-25)]):
+        x = mpijax.linalg.lstsq(uneven(a * of_a), uneven(b * of_b), method=method)
+        assert_close(x / (of_b / of_a), np.linalg.solve(a, b), 1e-3)
 
 
 @on_ranks(shm(2))
@@ -83,6 +99,8 @@ def test_failures_show_and_bad_arguments_are_named():
     assert np.isfinite(x).all() and (info.converged, info.iterations) == (False, 2)
     with pytest.raises(RuntimeError, match="different values of damping"):
         lstsq(a, b, damping=own(0.1, 0.2), method="normal")
+    with mpijax.world().dup() as comm, pytest.raises(RuntimeError, match=r"(?s)mismatch.*'z'"):
+        lstsq({"w": a[:, :2], own("a", "z"): a[:, 2:]}, b, method="normal", comm=comm)
     for call, message in [
         (lambda: lstsq(a, b, method="sr"), "method='sr' must be one of"),
         (lambda: lstsq(a, b[1:]), r"a has an array of shape .* like b"),

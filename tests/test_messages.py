@@ -1,6 +1,5 @@
 """Point-to-point calls and requests."""
 
-import resource
 import time
 
 import jax
@@ -10,6 +9,7 @@ import pytest
 from harness.jobs import chunked, mpi, on_ranks, shm
 from harness.launch import run, write_script
 from harness.ranks import MPI, assert_close, assert_identical, compilations, everyones, mpijax, own
+from harness.threads import sleeps
 from jax import lax
 
 on_two = on_ranks(shm(2))
@@ -245,9 +245,9 @@ def test_exit_delivers_a_last_send_and_reports_a_forgotten_request(tmp_path):
 def test_a_wait_keeps_polling_while_a_large_message_is_in_flight():
     def sleeps_in_a_late_barrier():
         time.sleep(0.4 * mpijax.rank())
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        before = sleeps(of_progress_thread=False)
         mpijax.barrier()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+        return sleeps(of_progress_thread=False) - before
 
     x = jnp.ones(2**20)
     mpijax.barrier()

@@ -1,7 +1,6 @@
 """What goes on while a rank is busy elsewhere. Files tell how far the other ranks have come."""
 
 import contextlib
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 from harness.jobs import hosts, mpi, nodes, on_ranks, shm
 from harness.launch import run, write_script
 from harness.ranks import MPI, assert_close, everyones, mpijax, own
+from harness.threads import sleeps
 
 
 @contextlib.contextmanager
@@ -80,6 +80,11 @@ def test_overlap_under_transformations():
     ws, xs = jnp.arange(3.0), jnp.full(3, own(1.0, 2.0))
     assert step(2.0, xs[0]) == mpijax.jit(step)(2.0, xs[0]) == 24
     assert_close(jax.vmap(step)(ws, xs), 6 * ws**2)
+    tags, me = jnp.arange(2), mpijax.rank()
+    for tag in tags:
+        mpijax.send(tag + 5, me, tag=tag)
+    lanes = jax.vmap(lambda tag: mpijax.irecv(0, me, tag=tag).overlap(mpijax.allreduce, tag))(tags)
+    assert_close(lanes, (tags + 5, 2 * tags))
     assert jax.jit(mpijax.grad(step, replicated=True))(2.0, xs[0]) == 24
     request = mpijax.iallreduce(1)
     with pytest.raises(TypeError, match="f must be a function"):
@@ -89,18 +94,11 @@ def test_overlap_under_transformations():
 
 @on_ranks(shm(2))
 def test_the_progress_thread_runs_only_while_something_is_outstanding():
-    def wakings():
-        tasks = Path("/proc/self/task").iterdir()
-        (ours,) = [t for t in tasks if (t / "comm").read_text() == "mpijax-progress\n"]
-        return int(
-            re.search(r"\svoluntary_ctxt_switches:\s+(\d+)", (ours / "status").read_text())[1]
-        )
-
     def wakings_in_a_while():
         time.sleep(0.2)
-        before = wakings()
+        before = sleeps(of_progress_thread=True)
         time.sleep(0.2)
-        return wakings() - before
+        return sleeps(of_progress_thread=True) - before
 
     request = mpijax.irecv(0, mpijax.rank())
     assert wakings_in_a_while() > 0

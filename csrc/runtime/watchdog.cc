@@ -56,7 +56,7 @@ struct Finding {
   journal::Entry entry = journal::current();
   int peer = journal::state.peer;
   std::vector<int> others, awaited, gone, ending;
-  bool died = false;
+  bool died = false, is_recovering = false;
   std::optional<std::string> excuse;  // of a rank that is out of step
   std::vector<int> world_ranks;
   std::vector<int> to_world(std::vector<int> ranks) const;
@@ -67,6 +67,7 @@ Finding::Finding(int tick) {
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
   const Lockstep& lockstep = comm->lockstep;
+  is_recovering = lockstep.is_recovering();
   const int size = comm->group.size;
   const bool is_collective = peer == journal::kAllRanks;
   world_ranks = comm->membership.world_ranks;
@@ -166,7 +167,8 @@ class Watchdog {
     const auto cycle =
         journal::state.on_gpu ? std::nullopt : deadlock::check(finding.blockage(watched));
 
-    if (cycle) {
+    // The others in a deadlock raise, and may then come to recover too.
+    if (cycle && !finding.is_recovering) {
       stop(now, *cycle);
     } else if (is_interrupted() && now - wait_.since >= kPatience) {
       stop(now, text(name_self(), " was interrupted after waiting ", where));

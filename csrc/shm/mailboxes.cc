@@ -26,7 +26,8 @@ bool Mailboxes::receive(int writer, Parcel& parcel) {
     if (theirs.address.load(std::memory_order_acquire) != expected) continue;
     if (theirs.label != parcel.label || theirs.message_bytes != parcel.span.bytes) {
       throw Error("mismatch: rank ", parcel.peer, " made another call, of ", theirs.message_bytes,
-                  " bytes, or has differed in an earlier shift or exchange");
+                  " bytes: its operation, shapes, dtypes or arguments differ, or did in an earlier "
+                  "shift or exchange");
     }
     const std::size_t bytes = std::min(kPieceBytes, parcel.span.bytes - parcel.done);
     copy_bytes(parcel.span.data + parcel.done, theirs.payload(), bytes);

@@ -45,6 +45,8 @@ class _Tile:
 
     def put(self, rows: Array, x: Array) -> Array:
         """``x`` with those of the tile's ``rows`` that are this rank's."""
+        if not len(x):  # It must still be batched if they are.
+            return lax.slice_in_dim(rows, 0, 0)
         places, exists = self._places(len(x), _TILE, -self.first, x.ndim)
         return jnp.where(exists, rows[places], x)
 

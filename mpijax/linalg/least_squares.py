@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.leaves import PyTree, as_arrays, label, widened
 from .._primitive.eager import public
 from .._summaries.merging import merge
-from .._summaries.records import Total
+from .._summaries.records import ScaledSum, Total
 from .._summaries.samples import as_real
+from .._summaries.scaling import exponent_of, scaled, weight_exponent
 from ..collectives import allgather, allreduce, bcast, reduce_scatter
 from ..comm import Comm, CommLike, resolve
 from .dual import solve_dual
@@ -49,6 +50,12 @@ def _as_matrix(a: PyTree, b: Any) -> tuple[Array, Array, Callable[[Array], PyTre
         return jax.tree.unflatten(jax.tree.structure(a), [p.reshape(y.shape[1:]) for p, y in parts])
 
     return lax.concatenate(columns, 1), b.astype(dtype), as_tree
+
+
+def _layout(a: PyTree) -> str:
+    """What the ranks' columns stand for, which they compare."""
+    leaves = jax.tree.leaves_with_path(a)
+    return ", ".join(f"{label(path)}{list(jnp.shape(leaf)[1:])}" for path, leaf in leaves)
 
 
 def _gram(a: Array) -> Array:
@@ -112,18 +119,27 @@ def lstsq(
     """
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"mpijax: method={method!r} must be one of {', '.join(_METHODS)}")
-    comm = resolve(comm)
-    a, b, as_tree = _as_matrix(a, b)
+    comm, tree = resolve(comm), a
+    a, b, as_tree = _as_matrix(tree, b)
     rows, columns = a.shape
     real = jnp.finfo(a.dtype).dtype
     damping = as_real(damping, "damping").astype(real)
-    total = merge(
+    sizes = (
+        jnp.maximum(
+            weight_exponent(a, (0, 1)), exponent_of(jnp.sqrt(abs(lax.stop_gradient(damping))))
+        ),
+        weight_exponent(b, (0,)),
+    )
+    total, largest = merge(
         "lstsq",
         comm,
-        Total(jnp.int32(rows)),
-        remark=f"{columns} columns of {a.dtype}, method={method}",
+        (Total(jnp.int32(rows)), [ScaledSum(jnp.zeros((), real), size) for size in sizes]),
+        remark=f"rows of {_layout(tree)} as {a.dtype}, method={method}",
         agreed=("damping", lax.stop_gradient(damping)),
     )
+    # In units of the largest entries, no product leaves the dtype's range.
+    of_a, of_b = (each.exponent for each in largest)
+    a, b, damping = scaled(a, -of_a), scaled(b, -of_b), scaled(scaled(damping, -of_a), -of_a)
 
     def direct(x: Array) -> tuple[Array, SolveInfo]:
         return x, SolveInfo(jnp.isfinite(x).all(), jnp.int32(0), jnp.zeros((), real))
@@ -138,7 +154,9 @@ def lstsq(
         x, info = lax.cond(total < columns, solvers["dual"], solvers[tall])
     else:
         x, info = solvers[method]()
+    solution = scaled(x, of_b - of_a)
     if not return_info:
-        return as_tree(x * jnp.where(info.converged, 1, jnp.nan).astype(real))
+        return as_tree(solution * jnp.where(info.converged, 1, jnp.nan).astype(real))
     left = allreduce(adjoint_times(a, b - matmul(a, x)), comm=comm) - damping * x
-    return as_tree(x), info._replace(residual=lax.stop_gradient(jnp.linalg.norm(left)))
+    residual = scaled(jnp.linalg.norm(lax.stop_gradient(left)), of_a + of_b)
+    return as_tree(solution), info._replace(residual=residual)
