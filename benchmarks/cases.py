@@ -160,6 +160,32 @@ def overlap() -> Cases:
         )
 
 
+def exact() -> Cases:
+    x = np.random.default_rng(RANK).normal(size=10**6)
+    sums = {"mpijax": functools.partial(mpijax.sum, exact=True), "plain sum": mpijax.sum}
+    on_device = jax.device_put(x)
+    yield (
+        "10⁶ float64 values",
+        {name: from_python(mpijax.jit(f), on_device) for name, f in sums.items()},
+    )
+
+
+def profiled() -> Cases:
+    def with_profile(runner: Runner, repeats: int) -> None:
+        with mpijax.profile():
+            runner(repeats)
+
+    for size in (8, 2**16):
+        runner = loops(mpijax.allreduce, their_sum, payload(size))["mpijax"]
+        yield (
+            f"an allreduce of {name_size(size)}",
+            {
+                "mpijax": runner,
+                "under profile()": functools.partial(with_profile, runner),
+            },
+        )
+
+
 def python() -> Cases:
     x = jnp.ones(2, np.float32)
     yield "one jitted call", pair(from_python, mpijax.jit(mpijax.allreduce), jax.jit(their_sum), x)
@@ -191,6 +217,8 @@ GROUPS: dict[str, Callable[[], Cases]] = {
         if name != "sendrecv"
     },
     "overlap": overlap,
+    "exact": exact,
+    "profile": profiled,
     "python": python,
     "compiling": compiling,
 }

@@ -23,7 +23,8 @@ RANK, SIZE = WORLD.rank, WORLD.size
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 GRID = mpijax.Grid(2, periodic=True)
 WITHOUT_DATA = (
-    "barrier init is_initialized jit local_rank rank recover size synchronize use_local_gpu world"
+    "barrier init is_initialized jit local_rank rank recover size synchronize use_local_gpu world "
+    "partition profile allgather_object bcast_object gather_object"
 )
 
 
@@ -63,6 +64,8 @@ CASES: dict[str, Callable[[Array], Any]] = {
     "grad value_and_grad": mpijax.grad(lambda x: (x * x).sum(), replicated=True),
     **whole(mpijax, "sum mean var std prod max min any all argmax argmin"),
     **whole(mpijax, "logsumexp logmeanexp softmax log_softmax"),
+    "sum (exact)": lambda x: mpijax.sum(x, exact=True),
+    "repartition": lambda x: mpijax.repartition(x, [len(x)] * SIZE, [len(x)] * SIZE),
     "average": lambda x: mpijax.average(x, weights=abs(x)),
     "cov": lambda x: mpijax.cov(x.reshape(-1, 10)),
     "norm": linalg.norm,
@@ -73,6 +76,8 @@ CASES: dict[str, Callable[[Array], Any]] = {
     "Grid.exchange": lambda x: GRID.exchange(chains(x)),
     "Moments": lambda x: stats.Moments.of(x).update(x, abs(x)).allreduce(),
     "chain_stats": lambda x: stats.chain_stats(chains(x)),
+    "derived": lambda x: stats.derived(jax.numpy.exp, chains(x)),
+    "RunningChains": lambda x: stats.RunningChains.of(chains(x), max_lag=50).stats(),
     "mcse": lambda x: stats.mcse(x.reshape(4, -1)),
     "rhat": lambda x: stats.rhat(chains(x)),
     "ess (bulk)": lambda x: stats.ess(chains(x)),

@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "handlers/targets.h"
+#include "runtime/bytes.h"
 #include "runtime/ending.h"
 #include "runtime/inquiry.h"
 #include "runtime/registry.h"
@@ -42,6 +43,7 @@ NB_MODULE(_native, m) {
 
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
   m.def("set_eager_site", &set_eager_site, "site"_a);
+  m.def("set_eager_function", &set_eager_function, "name"_a);
   m.def("take_has_run_here", &take_has_run_here);
   m.def("failures", &failures);
   m.def("ffi_version", &ffi_version);
@@ -74,6 +76,17 @@ NB_MODULE(_native, m) {
         registry::find(id)->meet(Call{what, site, std::hash<std::string_view>{}(what)}.compared());
       },
       "id"_a, "what"_a, "site"_a, without_gil);
+  m.def(
+      "gather_bytes",
+      [](std::int64_t id, std::string_view what, std::string_view site, std::string_view function,
+         nb::bytes own, nb::bytearray joined, std::vector<std::size_t> counts, int root) {
+        const Span from{static_cast<std::byte*>(const_cast<void*>(own.data())), own.size()};
+        const Span to{static_cast<std::byte*>(joined.data()), joined.size()};
+        const Call call{what, site, std::hash<std::string_view>{}(what), function};
+        const nb::gil_scoped_release released;
+        gather_bytes(*registry::find(id), call.compared(), from, to, counts, root);
+      },
+      "id"_a, "what"_a, "site"_a, "function"_a, "own"_a, "joined"_a, "counts"_a, "root"_a);
   m.def(
       "forget_routes",
       [] {
@@ -158,6 +171,17 @@ NB_MODULE(_native, m) {
       [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
+
+  nb::class_<profile::Tally>(m, "Tally")
+      .def_ro("site", &profile::Tally::site)
+      .def_ro("function", &profile::Tally::function)
+      .def_ro("calls", &profile::Tally::calls)
+      .def_ro("bytes", &profile::Tally::bytes)
+      .def_ro("moving", &profile::Tally::moving)
+      .def_ro("waiting", &profile::Tally::waiting)
+      .def_ro("last", &profile::Tally::last);
+  m.def("set_profile_scopes", &profile::set_scopes, "scopes"_a);
+  m.def("profile_tallies", &profile::tallies);
 
   m.def(
       "open_xla_bridge",

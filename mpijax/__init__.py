@@ -37,8 +37,11 @@ from .extremes import argmax, argmin, max, min
 from .gpu import use_local_gpu
 from .grids import Grid
 from .logspace import log_softmax, logmeanexp, logsumexp, softmax
+from .objects import allgather_object, bcast_object, gather_object
 from .p2p import recv, send, sendrecv, shift
-from .ragged import allgatherv, alltoallv, gatherv, scatterv
+from .partitions import Partition, partition
+from .profiling import Profile, ProfileRow, profile
+from .ragged import allgatherv, alltoallv, gatherv, repartition, scatterv
 from .reductions import all, any, average, cov, mean, prod, std, sum, var
 from .replicas import assert_replicated
 from .requests import Request, iallreduce, irecv, isend, wait_all
@@ -52,10 +55,14 @@ __all__ = [
     "ANY_TAG",
     "Comm",
     "Grid",
+    "Partition",
+    "Profile",
+    "ProfileRow",
     "Request",
     "Status",
     "all",
     "allgather",
+    "allgather_object",
     "allgatherv",
     "allreduce",
     "alltoall",
@@ -67,10 +74,12 @@ __all__ = [
     "average",
     "barrier",
     "bcast",
+    "bcast_object",
     "compat",
     "config",
     "cov",
     "gather",
+    "gather_object",
     "gatherv",
     "grad",
     "iallreduce",
@@ -87,13 +96,16 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "partition",
     "prod",
+    "profile",
     "random",
     "rank",
     "recover",
     "recv",
     "reduce",
     "reduce_scatter",
+    "repartition",
     "replicated",
     "scan",
     "scatter",

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ._arrays.float0 import is_float0
 from ._arrays.leaves import PyTree, is_inexact, label
+from ._arrays.passengers import Passengers
 from ._jax.private import is_eager
 from ._ops import reduce as reducing
 from ._primitive.modes import lenient
@@ -17,6 +19,8 @@ from .collectives import allreduce
 from .comm import CommLike, resolve
 from .config import config
 from .replicas import check_replicas, comparable
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 _replicated = Operation.identity(
     "replicated", lambda plan, cts, _: reducing.allreduce.bind(reducing.summing(plan, "mean"), cts)
@@ -31,19 +35,21 @@ def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
     ``config.strict`` the others are checked, as by ``assert_replicated``.
     """
     plan = plan_for("replicated", comm)
-    with_paths, structure = jax.tree.flatten_with_path(x)
-    leaves = [leaf for _, leaf in with_paths]
-    arrays = (jax.Array, np.ndarray, np.generic)
-    marked = [i for i, leaf in enumerate(leaves) if isinstance(leaf, arrays) and is_inexact(leaf)]
-    if config.strict and marked:
-        checked = [leaf if i in marked else None for i, leaf in enumerate(leaves)]
-        check_replicas(jax.tree.unflatten(structure, checked), "replicated", "x", comm=comm)
-    if is_eager() or not marked:
+    others = Passengers(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
+    with_paths, structure = jax.tree.flatten_with_path(others.rest)
+    if config.strict and with_paths:
+        check_replicas(others.rest, "replicated", "x", comm=comm)
+    if is_eager() or not with_paths:
         return x
-    plan = plan.replace(labels=tuple(label(with_paths[i][0]) for i in marked))
-    for i, leaf in zip(marked, _replicated.bind(plan, [leaves[i] for i in marked]), strict=True):
-        leaves[i] = leaf
-    return jax.tree.unflatten(structure, leaves)
+    plan = plan.replace(labels=tuple(label(path) for path, _ in with_paths))
+    marked = _replicated.bind(plan, [leaf for _, leaf in with_paths])
+    return others.rejoin(jax.tree.unflatten(structure, marked))
+
+
+def _constants_in(argument: PyTree, allow_int: bool) -> Passengers:
+    """An argument that is one leaf stays, so that JAX says what is wrong with it."""
+    numbers = (*_ARRAYS, float, complex, *[int] * allow_int)
+    return Passengers(argument, lambda leaf: leaf is not argument and not isinstance(leaf, numbers))
 
 
 def _flags(replicated: Any, count: int) -> list[bool]:
@@ -62,17 +68,34 @@ def value_and_grad(
     *,
     replicated: bool | Sequence[bool],
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     comm: CommLike = None,
 ) -> Callable[..., Any]:
     """Like ``jax.value_and_grad``, for the mean over ranks of ``f``.
 
     ``replicated`` says for each argnum whether all ranks share the argument (every rank then gets
     the whole gradient) or it is this rank's own slice of the data. Auxiliary results stay local.
+    Leaves that are neither arrays nor floats, such as a model's functions, get the gradient None.
     """
     several = isinstance(argnums, Sequence)
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     flags = _flags(replicated, len(numbers))
-    local = jax.value_and_grad(f, numbers, has_aux=has_aux)
+    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+
+    def local(*args: Any, **kwargs: Any) -> Any:
+        places = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
+        constants = {i: _constants_in(args[i], allow_int) for i in places}
+
+        @functools.wraps(f)
+        def whole(*args: Any) -> Any:
+            return f(
+                *[constants[i].rejoin(a) if i in places else a for i, a in enumerate(args)],
+                **kwargs,
+            )
+
+        moving = [constants[i].rest if i in places else a for i, a in enumerate(args)]
+        return jax.value_and_grad(whole, numbers, **options)(*moving)  # type: ignore[arg-type]
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +108,9 @@ def value_and_grad(
         value, shared = allreduce((value, shared), "mean", comm=comm)
         with lenient():
             grads = tuple(
-                shared[i] if flags[i] else jax.tree.map(lambda leaf: leaf / size, grad)
+                shared[i]
+                if flags[i]
+                else jax.tree.map(lambda g: g if is_float0(g) else g / size, grad)
                 for i, grad in enumerate(grads)
             )
         return (value, aux) if has_aux else value, grads if several else grads[0]
@@ -99,10 +124,20 @@ def grad(
     *,
     replicated: bool | Sequence[bool],
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     comm: CommLike = None,
 ) -> Callable[..., Any]:
     """Like ``jax.grad``, for the mean over ranks of ``f``. See ``value_and_grad``."""
-    both = value_and_grad(f, argnums, replicated=replicated, has_aux=has_aux, comm=comm)
+    both = value_and_grad(
+        f,
+        argnums,
+        replicated=replicated,
+        has_aux=has_aux,
+        holomorphic=holomorphic,
+        allow_int=allow_int,
+        comm=comm,
+    )
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arrays import placeholders
+from ._arrays import passengers, placeholders
 from ._arrays.leaves import PyTree, as_arrays, check_arrays, widened
 from ._ops import move, operators
 from ._ops import reduce as reducing
@@ -101,9 +101,19 @@ def reduce(x: PyTree, op: Any = "sum", root: int = 0, *, comm: CommLike = None) 
 
 
 @public("root")
-def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
-    """Gives every rank the root's ``x``. The others pass any values of the same shape and dtype."""
+def _bcast(x: PyTree, root: int, *, comm: CommLike) -> PyTree:
     return move.bcast(plan_for("bcast", comm, move.Blocks(root_in(comm, root))), as_arrays(x))
+
+
+def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
+    """Gives every rank the root's ``x``. The others pass any values of the same shape and dtype.
+
+    Functions in ``x``, as in an Equinox model, stay as they are.
+    """
+    if isinstance(x, Array):
+        return _bcast(x, root, comm=comm)
+    functions = passengers.Passengers(x, passengers.is_function)
+    return functions.rejoin(_bcast(functions.rest, root, comm=comm))
 
 
 @public("axis", "tiled")

@@ -19,6 +19,7 @@ from ._runtime import checks
 from ._runtime.mpi import MPI
 from .collectives import root_operand
 from .comm import Comm, CommLike, resolve
+from .partitions import Partition
 from .ragged import gatherv, scatterv
 
 Shape = tuple[int, ...]
@@ -46,9 +47,7 @@ def _ranks_along_axes(shape: Any, size: int) -> Shape:
 
 
 def _part(length: int, parts: int, index: int) -> slice:
-    """Sizes differ by at most one, and the first parts are the longer ones."""
-    size, longer = divmod(length, parts)
-    return slice(*(i * size + min(i, longer) for i in (index, index + 1)))
+    return Partition(length, parts, index).slice
 
 
 def _lengths(block: Sequence[slice]) -> Shape:

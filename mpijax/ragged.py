@@ -1,5 +1,6 @@
 """Collectives in which the ranks have different numbers of rows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from ._arrays import placeholders
-from ._arrays.leaves import Leaves, PyTree, as_arrays, as_control
+from ._arrays.leaves import Leaves, PyTree, as_arrays, as_control, check_arrays
+from ._jax.private import is_eager
 from ._ops import move
 from ._primitive import lazy_zeros
 from ._primitive.eager import collective, public
@@ -18,18 +20,39 @@ from ._primitive.plan import Plan
 from ._runtime import checks
 from ._runtime.communicator import root_in
 from .collectives import root_operand, scatter_rows
-from .comm import CommLike, resolve
+from .comm import Comm, CommLike, resolve
+from .objects import gather_numbers
+from .partitions import Partition
+
+Counts = Sequence[int] | Partition
 
 
-def _static_counts(counts: Any, comm: CommLike) -> tuple[int, ...]:
-    size = resolve(comm).size
+def _static_counts(counts: Any, comm: CommLike, argument: str = "counts") -> tuple[int, ...]:
+    size, counts = resolve(comm).size, counts.counts if isinstance(counts, Partition) else counts
     if any(isinstance(count, jax.core.Tracer) for count in jax.tree.leaves(counts)):
-        raise TypeError("mpijax: counts must be known while tracing; alltoallv takes traced counts")
+        raise TypeError(
+            f"mpijax: {argument} must be known while tracing; alltoallv takes traced counts"
+        )
     if np.shape(counts) != (size,):
         raise ValueError(
-            f"mpijax: counts={counts} must have one entry for each of the {size} ranks"
+            f"mpijax: {argument}={counts} must have one entry for each of the {size} ranks"
         )
-    return tuple(checks.within(count, "counts", 0, 2**63) for count in np.asarray(counts).tolist())
+    return tuple(checks.within(count, argument, 0, 2**63) for count in np.asarray(counts).tolist())
+
+
+def _counts_for(name: str, x: PyTree, counts: Counts | None, comm: CommLike) -> tuple[int, ...]:
+    if counts is not None:
+        return _static_counts(counts, comm)
+    if not is_eager():
+        raise TypeError(
+            f"mpijax: under jit or another transformation {name} needs counts, since they set the "
+            "shape of its result. Split the rows by mpijax.partition(n), and pass its counts."
+        )
+    check_arrays(x, "x")
+    rows = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(x)} or {(0,)}
+    if len(rows) != 1 or () in rows:
+        raise ValueError("mpijax: all arrays in x must have a first axis, of the same length")
+    return tuple(gather_numbers(f"{name}(the counts)", rows.pop()[0], resolve(comm)))
 
 
 def _check_rows(x: PyTree, rows: int, reason: str) -> None:
@@ -52,12 +75,13 @@ def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree
 
 
 @collective
-def allgatherv(x: PyTree, counts: Sequence[int], *, comm: CommLike = None) -> PyTree:
+def allgatherv(x: PyTree, counts: Counts | None = None, *, comm: CommLike = None) -> PyTree:
     """Concatenates the ranks' rows, of which rank i has ``counts[i]``.
 
     ``allgatherv(array([1]) | array([2, 3]), counts=(1, 2))`` is ``array([1, 2, 3])`` on both.
+    An eager call may leave ``counts`` out.
     """
-    return _allgatherv(x, _static_counts(counts, comm), comm=comm)
+    return _allgatherv(x, _counts_for("allgatherv", x, counts, comm), comm=comm)
 
 
 @lazy_zeros.with_lazy_zeros
@@ -73,9 +97,11 @@ def _gatherv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -
 
 
 @collective
-def gatherv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
+def gatherv(
+    x: PyTree, counts: Counts | None = None, root: int = 0, *, comm: CommLike = None
+) -> PyTree:
     """Like ``allgatherv``, for the root alone. The others get zeros."""
-    return _gatherv(x, _static_counts(counts, comm), root, comm=comm)
+    return _gatherv(x, _counts_for("gatherv", x, counts, comm), root, comm=comm)
 
 
 @public("counts", "root")
@@ -85,7 +111,7 @@ def _scatterv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) 
 
 
 @collective
-def scatterv(x: PyTree, counts: Sequence[int], root: int = 0, *, comm: CommLike = None) -> PyTree:
+def scatterv(x: PyTree, counts: Counts, root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Gives rank i the next ``counts[i]`` rows of the root's ``x``.
 
     All ranks pass the root's shape; off the root a ``jax.ShapeDtypeStruct`` will do.
@@ -113,3 +139,37 @@ def alltoallv(
         plan.replace(labels=leaves.labels), [*leaves.arrays, counts]
     )
     return leaves.form.rebuild(rows), received
+
+
+@public("counts", "new_counts")
+def _repartition(
+    x: PyTree, counts: tuple[int, ...], new_counts: tuple[int, ...], *, comm: Comm
+) -> PyTree:
+    _check_rows(x := as_arrays(x), counts[comm.rank], f"as counts[{comm.rank}] says")
+    leaves, start = Leaves(x), sum(counts[: comm.rank])
+    if not leaves.arrays:
+        return x
+    edges = np.clip([0, *itertools.accumulate(new_counts)], start, start + counts[comm.rank])
+    plan = plan_for(
+        "repartition",
+        comm,
+        move.Capacity(new_counts[comm.rank]),
+        labels=leaves.labels,
+        remark=f"counts={counts}, new_counts={new_counts}",
+    )
+    sent = as_control(np.diff(edges), "counts", (comm.size,))
+    return leaves.form.rebuild(move.alltoallv.bind(plan, [*leaves.arrays, sent])[:-1])
+
+
+@collective
+def repartition(x: PyTree, counts: Counts, new_counts: Counts, *, comm: CommLike = None) -> PyTree:
+    """Moves rows so that rank i has ``new_counts[i]`` in place of ``counts[i]``, in the same order.
+
+    ``repartition(array([1, 2, 3]) | array([]), (3, 0), (2, 1))`` is ``array([1, 2]) | array([3])``.
+    """
+    old, new = _static_counts(counts, comm), _static_counts(new_counts, comm, "new_counts")
+    if sum(old) != sum(new):
+        raise ValueError(
+            f"mpijax: new_counts add up to {sum(new)} rows, but must to {sum(old)}, like counts"
+        )
+    return _repartition(x, old, new, comm=resolve(comm))

@@ -17,6 +17,8 @@ from ._ops import reduce as reducing
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
+from ._runtime import checks
+from ._summaries.exact import exactly
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
@@ -25,16 +27,21 @@ from ._summaries.spread import Spread, SpreadResult
 from .comm import CommLike
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", "exact")
 def sum(
     x: PyTree,
     axis: Axis = None,
     *,
     keepdims: bool = False,
     where: PyTree = None,
+    exact: bool = False,
     comm: CommLike = None,
 ) -> PyTree:
-    """The sum of all ranks' entries. ``sum(jnp.array([1]) | jnp.array([2, 6]))`` is 9."""
+    """The sum of all ranks' entries. ``sum(jnp.array([1]) | jnp.array([2, 6]))`` is 9.
+
+    With ``exact`` it is correctly rounded, like ``math.fsum``, so it has the same bits for any
+    split of the entries.
+    """
 
     def summary(s: Samples) -> Total:
         values = widened(s.x) if is_inexact(s.x) else s.x
@@ -43,21 +50,33 @@ def sum(
     def finish(s: Samples, total: Array) -> Array:
         return total.astype(s.x.dtype) if is_inexact(s.x) else total
 
-    return summarise("sum", comm, samples_of(x, axis, where, keepdims), summary, finish)
+    samples = samples_of(x, axis, where, keepdims)
+    if not checks.flag(exact, "exact"):
+        return summarise("sum", comm, samples, summary, finish)
+    leaves, structure = jax.tree.flatten(samples)
+    floats = [s for s in leaves if is_inexact(s.x)]
+    integers = [s for s in leaves if not is_inexact(s.x)]  # whose plain sum is exact
+    rounded = iter(exactly("sum", floats, comm) if floats or not integers else [])
+    plain = iter(summarise("sum", comm, integers, summary, finish) if integers else [])
+    return jax.tree.unflatten(
+        structure, [next(rounded if is_inexact(s.x) else plain) for s in leaves]
+    )
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", "exact")
 def mean(
     x: PyTree,
     axis: Axis = None,
     *,
     keepdims: bool = False,
     where: PyTree = None,
+    exact: bool = False,
     comm: CommLike = None,
 ) -> PyTree:
     """The mean of all ranks' entries, which is not the mean of the ranks' means.
 
-    ``mean(jnp.array([1]) | jnp.array([2, 6]))`` is 3.
+    ``mean(jnp.array([1]) | jnp.array([2, 6]))`` is 3. With ``exact`` it is the exact
+    ``sum`` over the count, and has the same bits for any split of the entries.
     """
 
     def summary(s: Samples) -> Any:
@@ -67,6 +86,8 @@ def mean(
         return s.shaped(result).astype(float_dtype(s.x.dtype))
 
     samples = samples_of(x, axis, where, keepdims)
+    if checks.flag(exact, "exact"):
+        return exactly("mean", samples, comm)
     return jax.tree.map(finish, samples, quotients("mean", comm, samples, summary))
 
 

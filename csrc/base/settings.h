@@ -21,6 +21,8 @@ struct Settings {
   std::string gpu_transport = "auto";
   std::size_t staging_bytes = 8 << 20;
 
+  bool is_profiling = false;
+
   // Found at start-up.
   int world_rank = -1;  // for messages; -1 until MPI has started
   std::string nccl_library;

@@ -73,7 +73,8 @@ const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_b
 void Frame::run(Collective c) const {
   c.device = &device;
   const Transport& transport = comm.run(c);
-  if (settings.log) usage = {std::max(c.in_rows, c.out_rows) * c.row_bytes(), transport.name()};
+  usage.bytes = journal::state.bytes.load(std::memory_order_relaxed);
+  if (settings.log) usage.transport = transport.name();
 }
 
 void Frame::maximise(std::span<std::int64_t> values) const {

@@ -37,7 +37,8 @@ void exchange(const Frame& frame) {
   }
 
   const auto traffic = frame.comm.exchange({frame.call, frame.device, axes, fields, is_adjoint});
-  if (settings.log) frame.usage = {traffic.bytes_sent, traffic.transport};
+  frame.usage.bytes = traffic.bytes_sent;
+  if (settings.log) frame.usage.transport = traffic.transport;
 }
 
 }  // namespace mpijax::operations

@@ -11,7 +11,7 @@ namespace {
 
 using Operation = void (*)(const Frame&);
 
-std::string eager_site;
+std::string eager_site, eager_function;
 std::atomic<std::uint64_t> failed{0};
 thread_local bool has_run_here = false;
 
@@ -20,8 +20,9 @@ enum Header { kCommunicator, kLayout, kSignature, kHeaderSize };
 // Exceptions end here: XLA takes errors as values.
 ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi::RemainingArgs args,
                    ffi::RemainingRets results, Integers header, Integers operators,
-                   ffi::Dictionary options, std::string_view what, std::string_view site) {
-  if (site.empty()) site = eager_site;
+                   ffi::Dictionary options, std::string_view what, std::string_view site,
+                   std::string_view function) {
+  if (site.empty()) site = eager_site, function = eager_function;
   has_run_here = true;
   try {
     require(header.size() == kHeaderSize, "a header");
@@ -30,7 +31,8 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
       throw Refusal(
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
-    const Call call = Call{what, site, static_cast<std::uint64_t>(header[kSignature])}.compared();
+    const Call call =
+        Call{what, site, static_cast<std::uint64_t>(header[kSignature]), function}.compared();
     const Device host;
     std::optional<gpu::CudaDevice> gpu;
     if (stream) gpu.emplace(*stream);
@@ -60,7 +62,8 @@ auto with_arguments(Binding binding) {
       .template Attr<Integers>("operators")
       .template Attr<ffi::Dictionary>("options")
       .template Attr<std::string_view>("what")
-      .template Attr<std::string_view>("site");
+      .template Attr<std::string_view>("site")
+      .template Attr<std::string_view>("function");
 }
 
 template <Operation kOperation>
@@ -92,6 +95,7 @@ std::map<std::string, void*> targets(bool cuda) {
 }
 
 void set_eager_site(std::string site) { eager_site = std::move(site); }
+void set_eager_function(std::string name) { eager_function = std::move(name); }
 
 bool take_has_run_here() { return std::exchange(has_run_here, false); }
 

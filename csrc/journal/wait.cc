@@ -7,6 +7,18 @@
 
 namespace mpijax {
 
+void Wait::timed_pause() {
+  using namespace std::chrono_literals;
+  const auto start = std::chrono::steady_clock::now();
+  // A poll of MPI that takes longer has moved data.
+  if (polled_from_ != decltype(polled_from_){} &&
+      (reason_ == kForMemory || start - polled_from_ < 5us))
+    time_idle += start - polled_from_;
+  plain_pause();
+  polled_from_ = std::chrono::steady_clock::now();
+  time_idle += polled_from_ - start;
+}
+
 void Wait::rest() {
   using namespace std::chrono_literals;
   const auto now = std::chrono::steady_clock::now();

@@ -53,7 +53,13 @@ class Wait {
   // Whether a wait for shared memory has got past its spinning.
   static inline std::atomic<bool> is_idle{false};
 
-  void pause() {
+  // While a profile is being taken: the time in which waits have seen nothing happen.
+  static inline std::chrono::steady_clock::duration time_idle{};
+
+  void pause() { settings.is_profiling ? timed_pause() : plain_pause(); }
+
+ private:
+  void plain_pause() {
     if (spins_ == 0) return rest();
     --spins_;
     if (reason_ != kForMemory) return;
@@ -64,12 +70,12 @@ class Wait {
 #endif
   }
 
- private:
+  void timed_pause();
   void rest();
 
   Reason reason_;
   int spins_;
-  std::chrono::steady_clock::time_point since_{};
+  std::chrono::steady_clock::time_point since_{}, polled_from_{};
 };
 
 }  // namespace mpijax

@@ -80,6 +80,23 @@ std::string Communicator::route_name() const {
   return route == Route::kShm ? "shm" : route == Route::kTwoLevel ? "two-level" : "mpi";
 }
 
+// Separates waiting from moving, on any transport. The ranks need no common clock: the last to
+// come is the one that has been away the longest since they last met.
+void Communicator::hold_meeting(const Call& call, profile::Measurement& measurement) {
+  using profile::Clock;
+  const Clock::time_point began = Clock::now();
+  const Clock::duration away = began - meetings_.latest;
+  // The lowest digit says whose it is, at the cost of a nanosecond for each rank.
+  std::int64_t longest = away.count() / group.size * group.size + group.rank;
+  auto* const bytes = reinterpret_cast<std::byte*>(&longest);
+  const Leaf leaf{bytes, bytes, sizeof longest, find_kernel(Operator::kMax, Element::kInt64)};
+  const Call meeting{call.what, call.site, call.signature + 1};
+  route().run({.kind = Kind::kAllreduce, .call = &meeting, .leaves = {&leaf, 1}});
+  const Clock::time_point ended = meetings_.latest = Clock::now();
+  const auto waited = std::clamp(Clock::duration(longest) - away, {}, ended - began);
+  measurement.meeting = {began, ended, waited, static_cast<int>(longest % group.size)};
+}
+
 Transport& Communicator::run(Collective c) {
   const Call call{c.call->what, c.call->site, c.call->signature + unseen_calls_};
   if (c.kind == Kind::kShift) note_unseen(*c.call);
@@ -87,6 +104,9 @@ Transport& Communicator::run(Collective c) {
   journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
                              std::memory_order_relaxed);
   return take_part([&]() -> Transport& {
+    profile::Measurement* const measurement = profile::Measurement::current;
+    if (measurement && !measurement->meeting && meetings_.are_held(membership.world_ranks))
+      hold_meeting(call, *measurement);
     // In a job with ranks of both kinds, those on the host cut a large message as the others do.
     if (c.device && (c.device->is_gpu() || ((c.in_pieces || settings.gpu_transport == "staged") &&
                                             gpu::needs_pieces(c, group.size)))) {

@@ -11,6 +11,7 @@
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "runtime/lockstep.h"
+#include "runtime/profile.h"
 #include "transport/halos.h"
 #include "transport/transports.h"
 
@@ -98,6 +99,9 @@ class Communicator {
   // of every later call, so that a rank that has made others is found out there.
   void note_unseen(const Call& call) { unseen_calls_ = 31 * unseen_calls_ + call.signature; }
   std::uint64_t unseen_calls_ = 0;
+
+  void hold_meeting(const Call& call, profile::Measurement& measurement);
+  profile::Meetings meetings_;
 
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;

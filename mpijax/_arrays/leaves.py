@@ -32,7 +32,8 @@ def check_arrays(tree: PyTree, argument: str) -> None:
         if not valid_jaxtype(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
             raise TypeError(
                 f"mpijax: {argument}{jax.tree_util.keystr(path)} is of type {type(leaf).__name__}; "
-                "pass JAX or NumPy arrays of numbers, or Python scalars"
+                "pass JAX or NumPy arrays of numbers, or Python scalars. Other objects go by "
+                "mpijax.bcast_object, allgather_object or gather_object."
             ) from None
 
 

@@ -13,7 +13,7 @@ from .. import _native
 from .._arrays import float0, leaves
 from .._arrays.leaves import NUMPY
 from .._jax.private import Use, is_eager
-from .._runtime import call_sites, queue
+from .._runtime import call_sites, queue, tallies
 from .._runtime.communicator import Comm, CommLike, resolve
 from .modes import lenient
 from .sealing import dispatch, seal
@@ -29,9 +29,9 @@ _tracing_eager_call = contextvars.ContextVar("tracing_eager_call", default=False
 in_eager_call = _tracing_eager_call.get
 
 
-def site() -> str:
-    """The source line for a call that is being traced."""
-    return "" if in_eager_call() else call_sites.caller()
+def origin(name: str) -> tuple[str, str]:
+    """The source line and the public function, for a call that is being traced."""
+    return ("", name) if in_eager_call() else (call_sites.caller(), call_sites.called(name))
 
 
 def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[..., Any]:
@@ -48,14 +48,19 @@ def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[.
 
 
 def run_now(
-    function: Callable[..., Any], comm: Comm, static: dict[str, Any], arguments: Any, line: str
+    function: Callable[..., Any],
+    comm: Comm,
+    static: dict[str, Any],
+    arguments: Any,
+    line: str,
+    name: str = "",
 ) -> Any:
     """Runs ``function(**arguments, **static)`` to its end, compiled once for each shape."""
     # The user's modes must neither unroll our program nor refuse its peers and tags.
     modes: Any = jax.config
     if modes.jax_disable_jit or modes.jax_transfer_guard_host_to_device not in (None, "allow"):
         with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
-            return run_now(function, comm, static, arguments, line)
+            return run_now(function, comm, static, arguments, line, name)
     key = (function, *static.items(), *map(type, static.values()))
     program = comm._programs.get(key)
     if program is None:
@@ -64,11 +69,13 @@ def run_now(
         program = comm._programs[key] = _compile(function, static)
     queue.take_turn()
     _native.set_eager_site(line)
+    if tallies.scopes:
+        _native.set_eager_function(name or call_sites.called(function.__qualname__))
     try:
         result = dispatch(program, (), arguments)
     except TypeError:
-        for name, value in arguments.items():
-            leaves.check_arrays(value, name)
+        for argument, value in arguments.items():
+            leaves.check_arrays(value, argument)
         raise
     queue.finish()
     return result

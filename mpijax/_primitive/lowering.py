@@ -63,6 +63,14 @@ def _aliases(avals: Sequence[Any]) -> dict[int, int]:
     return {i: i for i, aval in enumerate(avals) if few or aval.size * aval.dtype.itemsize > 4096}
 
 
+def _location_named(name: str) -> Any:
+    """XLA names an instruction after its location, and ``jax.profiler`` shows that name.
+
+    JAX puts the scopes and the source line around these two levels: a type, and a name within it.
+    """
+    return ir.Location.name(f"{name}:", childLoc=ir.Location.name(name))
+
+
 def lower(
     operation: Target, ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
 ) -> tuple[Sequence[Any], Any]:
@@ -80,8 +88,10 @@ def lower(
             "options": ir.DictAttr.get({name: _attribute(v) for name, v in options.items() if v}),
             "what": ir.StringAttr.get(what),
             "site": ir.StringAttr.get(plan.site),
+            "function": ir.StringAttr.get(plan.function),
         },
     )
     with_token = ctx.replace(avals_in=[*ctx.avals_in, TOKEN], avals_out=[*ctx.avals_out, TOKEN])
-    *results, token = rule(with_token, *operands, token)
+    with _location_named(plan.function):
+        *results, token = rule(with_token, *operands, token)
     return results, token

@@ -38,7 +38,8 @@ def _check_one_device(count: int) -> None:
 
 def plan_for(name: str, comm: CommLike, options: Options = NO_OPTIONS, **fields: Any) -> Plan:
     _check_one_device(jax.sharding.get_abstract_mesh().size)
-    return Plan(name, resolve(comm), eager.site(), options, **fields)
+    site, function = eager.origin(name)
+    return Plan(name, resolve(comm), site, options, function=function, **fields)
 
 
 class Forward(NamedTuple):
@@ -120,7 +121,7 @@ class Operation:
             {"plan": plan.replace(site="")},
             {"operands": operands[: len(operands) - anchored]},
         )
-        return eager.run_now(self.bind, plan.comm, static, arguments, plan.site)
+        return eager.run_now(self.bind, plan.comm, static, arguments, plan.site, plan.function)
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         _check_one_device(num_devices(ctx))

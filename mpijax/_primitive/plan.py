@@ -47,13 +47,14 @@ Other = TypeVar("Other", bound=Options)
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Generic[Family]):
-    name: str  # the function that the user called
+    name: str  # of the call, in messages
     comm: Comm
     site: str
     options: Family
     phase: Phase = Phase.VALUE
     labels: tuple[str, ...] = ()  # each leaf's path in the pytree
     remark: str = ""  # other arguments that all ranks must agree on, as text
+    function: str = ""  # the public one that the user called, for profiles
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 
 def integer(value: Any, argument: str) -> int:
     try:
@@ -13,6 +15,14 @@ def integer(value: Any, argument: str) -> int:
     raise TypeError(
         f"mpijax: {argument} must be a Python integer, known while tracing; got {value!r}"
     )
+
+
+def flag(value: Any, argument: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(
+            f"mpijax: {argument} must be True or False, known while tracing; got {value!r}"
+        )
+    return bool(value)
 
 
 def within(value: Any, argument: str, low: int, end: int, fault: str = "out of range") -> int:

@@ -222,7 +222,7 @@ def check_eager(what: str) -> None:
     if not is_eager():
         raise RuntimeError(
             f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
-            "alone. Call it outside, and pass the communicator in."
+            "alone. Call it outside, and pass its result in."
         )
 
 

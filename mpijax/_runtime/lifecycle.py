@@ -21,7 +21,7 @@ import mpi4py
 
 from .. import _native
 from .._jax import patches
-from . import communicator, mpi, placement, queue, settings
+from . import communicator, mpi, placement, queue, settings, tallies
 from .communicator import CommLike
 from .mpi import MPI
 from .settings import Config, config
@@ -29,6 +29,7 @@ from .settings import Config, config
 _RANK_PID = "_MPIJAX_RANK_PID"  # in the environment, for the workers that a rank starts
 
 _sharding: Any = None  # a sharding.Sharding, whose module is loaded only on request
+_recording: tallies.Recording | None = None  # of the whole run
 _has_failed = False
 _is_forked = False
 _has_company = False  # whether the job has other processes
@@ -82,7 +83,7 @@ def is_initialized() -> bool:
 
 
 def _start(comm: CommLike, what: str) -> None:
-    global _sharding
+    global _sharding, _recording
     _native.set_joining(True)
     try:
         _take_over_process(what)
@@ -102,6 +103,8 @@ def _start(comm: CommLike, what: str) -> None:
     Config._change = communicator.change_setting
     if config.sharding:
         _sharding = sharding.Sharding()
+    if config.profile:
+        _recording = tallies.Recording(communicator.world()._members)
     if communicator.rank() == 0:
         settings.warn_of_unknown_variables()
         patches.warn_if_untested()
@@ -266,12 +269,16 @@ class _AfterExitHandlers:
 
 
 def _leave() -> None:
+    global _recording
     if not is_initialized():
         return
     _finish_queue()
     for request in _native.abandon_requests():
         print(f"mpijax: rank {communicator.rank()} never waited for {request}", file=sys.stderr)
     _native.leave()
+    if recording := _recording:
+        _recording = None
+        tallies.report_at_exit(recording, communicator.side_channel, _has_failed)
     if _sharding:
         _sharding.end(_has_failed)
 

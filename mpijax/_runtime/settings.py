@@ -89,6 +89,7 @@ SETTINGS = {
         30.0, lambda value: min(_seconds(value, math.inf), 1e9), f"{_DURATION}, or none"
     ),
     "log": Setting(False),
+    "profile": Setting(False, agree=any),
     "abort_on_error": Setting(True),
     "gpu_transport": Setting("auto", _route, "auto, staged, mpi or nccl", agree=_one_route),
     "staging_bytes": Setting(8 << 20, _count, "a number of bytes below 2**31", agree=min),
@@ -148,6 +149,7 @@ class Config:
     warn_after: float
     exit_grace: float
     log: bool
+    profile: bool
     abort_on_error: bool
     gpu_transport: str
     staging_bytes: int
@@ -167,7 +169,7 @@ class Config:
             raise AttributeError(
                 f"mpijax: there is no setting {name!r}, only {', '.join(SETTINGS)}"
             )
-        if name == "sharding" or (name == "nodes" and Config._change):
+        if name == "sharding" or (name in ("nodes", "profile") and Config._change):
             raise AttributeError(f"mpijax: {name} is read at start-up; set MPIJAX_{name.upper()}")
         (Config._change or self._store)(name, parse(name, value, f"config.{name}"))
 

@@ -22,7 +22,7 @@ def halves(x: Array) -> Array:
     return lax.concatenate(parts, 0)
 
 
-def _summed_autocovariance(centred: Array, lags: int) -> Array:
+def summed_autocovariance(centred: Array, lags: int) -> Array:
     draws = centred.shape[1]
     if lags == 1:
         return jnp.sum((centred * centred.conj()).real, (0, 1))[None] / draws
@@ -47,7 +47,7 @@ def summary(chains: Array, max_lag: int | None) -> tuple[Spread, ScaledSum]:
     """For ``Mixing.of``."""
     means, centred, lags = _centred(chains, max_lag)
     exponent = exponent_of(jnp.sum(abs(centred), (0, 1)) / max(math.prod(chains.shape[:2]), 1))
-    sums = _summed_autocovariance(scaled(centred, -exponent), lags)
+    sums = summed_autocovariance(scaled(centred, -exponent), lags)
     return Spread(means, (0,)), ScaledSum(sums, 2 * exponent)
 
 
@@ -56,7 +56,7 @@ def summary_of_scores(chains: Array, max_lag: int | None) -> Total:
     only plain sums, which compile much faster."""
     means, centred, lags = _centred(chains, max_lag)
     powers = jnp.stack([jnp.ones_like(means), means, means * means]).sum(1)
-    return Total(jnp.concatenate([powers, _summed_autocovariance(centred, lags)]))
+    return Total(jnp.concatenate([powers, summed_autocovariance(centred, lags)]))
 
 
 class Mixing(NamedTuple):
@@ -82,19 +82,23 @@ class Mixing(NamedTuple):
     def _rescaled(self, x: Array, power: int) -> Array:
         return x if self.gap is None else scaled(x, power * self.gap)
 
-    def _variances(self, draws: int) -> tuple[Array, Array]:
+    def _variances(self, draws: Any) -> tuple[Array, Array]:
         """Within the chains; and the estimate that adds ``between``, in the unit of that."""
         pooled = self.autocovariance[0]
         between = self.between * self.chains / jnp.maximum(self.chains - 1, 1)
         return pooled * (draws / (draws - 1)), self._rescaled(pooled, -2) + between
 
-    def r_hat(self, draws: int) -> Array:
+    def pooled_variance(self) -> Array:
+        """Of all draws, with ddof 0, in the unit of ``between``."""
+        return self._rescaled(self.autocovariance[0], -2) + self.between
+
+    def r_hat(self, draws: Any) -> Array:
         within, total = self._variances(draws)
         constant = total == 0
         ratio = jnp.where(constant, 1, total) / jnp.where(constant, 1, within)
         return self._rescaled(jnp.sqrt(ratio), 1)
 
-    def ess(self, draws: int) -> Array:
+    def ess(self, draws: Any) -> Array:
         within, total = self._variances(draws)
         constant, count = total == 0, self.chains * draws
         rho = 1 - self._rescaled(within - self.autocovariance, -2) / jnp.where(constant, 1, total)
@@ -103,7 +107,7 @@ class Mixing(NamedTuple):
         return jnp.where(jnp.isnan(total), jnp.nan, count / jnp.where(constant, 1, tau))
 
 
-def _geyer_time(rho: Array, draws: int) -> Array:
+def _geyer_time(rho: Array, draws: Any) -> Array:
     """Sums pairs of autocorrelations while they stay positive, and keeps them from rising."""
     rho = jnp.pad(rho, [(0, 2 + len(rho) % 2)] + [(0, 0)] * (rho.ndim - 1))
     evens, pairs = rho[0::2], rho[0::2] + rho[1::2]

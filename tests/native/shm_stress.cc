@@ -16,6 +16,7 @@
 
 using namespace mpijax;
 
+void Wait::timed_pause() { std::abort(); }
 void Wait::rest() { std::this_thread::yield(); }
 
 namespace {

@@ -1,0 +1,125 @@
+// The correctly rounded sum of all ranks' rows.
+#include "reduce/exact.h"
+
+#include <algorithm>
+#include <cfenv>
+
+#include "handlers/operations.h"
+
+namespace mpijax::operations {
+namespace {
+
+constexpr std::size_t kMostSums = 4096;     // that travel together, which bounds the memory
+constexpr std::size_t kRowsInCache = 8192;  // while one column after another is added
+
+// XLA's threads flush subnormals to zero.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
+
+// An operand and its result, where the host can reach them.
+class Columns {
+ public:
+  Columns(const Frame& frame, std::size_t i) : in_(frame.arg(i)), out_(frame.result(i)) {
+    const ffi::DataType type = in_.buffer.element_type();
+    require(type == out_.buffer.element_type() && (type == ffi::F32 || type == ffi::F64) &&
+                out_.bytes == in_.row_bytes(),
+            "floats, and a row for their sums");
+    if (!frame.device.is_gpu()) return;
+    frame.fetch((in_copy_ = allocate(in_.bytes)).get(), in_.data, in_.bytes);
+    in_.data = in_copy_.get();
+    out_copy_ = allocate(out_.bytes);
+  }
+
+  std::size_t size() const { return out_.buffer.element_count(); }
+
+  void add(std::size_t first, std::span<ExactSum> sums, std::size_t step) const {
+    const std::size_t rows = in_.rows(), block = size() == 1 ? rows : kRowsInCache;
+    typed(in_.data, [&](const auto* values) {
+      for (std::size_t row = 0; row < rows; row += block) {
+        for (std::size_t i = 0; i * step < sums.size(); ++i)
+          sums[i * step].add(values + row * size() + first + i, std::min(block, rows - row),
+                             size());
+      }
+    });
+  }
+
+  void set(std::size_t column, const ExactSum& sum, const ExactSum* divisor = nullptr) {
+    typed(out_copy_ ? out_copy_.get() : out_.data, [&]<class T>(T* results) {
+      results[column] =
+          static_cast<T>(sum.rounded<T>() / (divisor ? divisor->rounded<double>() : 1));
+    });
+  }
+
+  void deliver(const Frame& frame) const {
+    if (out_copy_) frame.store(out_.data, out_copy_.get(), out_.bytes);
+  }
+
+ private:
+  template <class Visit>
+  void typed(std::byte* data, Visit visit) const {
+    in_.buffer.element_type() == ffi::F32 ? visit(reinterpret_cast<float*>(data))
+                                          : visit(reinterpret_cast<double*>(data));
+  }
+
+  Array in_, out_;
+  Buffer in_copy_, out_copy_;
+};
+
+}  // namespace
+
+// With `averages`, each operand is followed by one whose sums divide its own.
+void exact_sum(const Frame& frame) {
+  const std::size_t step = frame.option("averages") ? 2 : 1;
+  std::vector<Columns> arrays;
+  for (std::size_t i = 0; i < frame.num_results(); ++i) arrays.emplace_back(frame, i);
+  require(arrays.size() % step == 0, "a divisor for each operand");
+
+  struct Place {
+    Columns* array;
+    std::size_t column;
+  };
+  std::vector<Place> places;
+  std::vector<ExactSum> sums;
+  const DefaultFloatMode mode;
+  const auto merge = [&] {
+    auto* const bytes = reinterpret_cast<std::byte*>(sums.data());
+    const Leaf leaf{bytes, bytes, sums.size() * sizeof(ExactSum),
+                    find_kernel(Operator::kSum, Element::kInt64)};
+    frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&leaf, 1}});
+    frame.usage.bytes += leaf.row_bytes;
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      const auto [array, column] = places[i];
+      const ExactSum* const divisor = step == 2 ? &sums[2 * i + 1] : nullptr;
+      array[0].set(column, sums[i * step], divisor);
+      if (divisor) array[1].set(column, *divisor);
+    }
+    places.clear();
+    sums.clear();
+  };
+  for (std::size_t i = 0; i < arrays.size(); i += step) {
+    const std::size_t columns = arrays[i].size();
+    require(columns == arrays[i + step - 1].size(), "a divisor for each sum");
+    for (std::size_t first = 0; first < columns;) {
+      if (places.size() == kMostSums) merge();
+      const std::size_t count = std::min(columns - first, kMostSums - places.size());
+      sums.resize(sums.size() + count * step);
+      for (std::size_t j = 0; j < step; ++j)
+        arrays[i + j].add(first, std::span(sums).last(count * step - j), step);
+      for (const std::size_t end = first + count; first < end; ++first)
+        places.push_back({&arrays[i], first});
+    }
+  }
+  merge();
+  for (const Columns& array : arrays) array.deliver(frame);
+}
+
+}  // namespace mpijax::operations

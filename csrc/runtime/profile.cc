@@ -1,0 +1,72 @@
+#include "runtime/profile.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "journal/journal.h"
+#include "journal/wait.h"
+
+namespace mpijax::profile {
+namespace {
+
+using Key = std::pair<std::string_view, std::string_view>;  // views of a tally's own text
+
+// Never destroyed, since exit handlers may still make calls.
+auto& scopes = *new std::vector<std::vector<int>>;
+auto& all = *new std::deque<Tally>;
+auto& by_key = *new std::map<Key, Tally*>;
+std::uint64_t epoch = 0;
+Clock::time_point epoch_began;
+
+Tally& tally_of(const Call& call) {
+  const std::string_view function =
+      call.function.empty() ? call.what.substr(0, call.what.find('(')) : call.function;
+  if (const auto found = by_key.find({call.site, function}); found != by_key.end())
+    return *found->second;
+  Tally& tally = all.emplace_back();
+  tally.site = call.site;
+  tally.function = function;
+  return *(by_key[{tally.site, tally.function}] = &tally);
+}
+
+}  // namespace
+
+void set_scopes(std::vector<std::vector<int>> now) {
+  scopes = std::move(now);
+  settings.is_profiling = !scopes.empty();
+  epoch_began = Clock::now();
+  ++epoch;
+}
+
+std::vector<Tally> tallies() { return {all.begin(), all.end()}; }
+
+bool Meetings::are_held(std::span<const int> world_ranks) {
+  if (epoch_ == epoch) return are_held_;
+  epoch_ = epoch;
+  latest = epoch_began;
+  return are_held_ = std::ranges::any_of(scopes, [&](const std::vector<int>& scope) {
+           return std::ranges::all_of(
+               world_ranks, [&](int rank) { return std::ranges::binary_search(scope, rank); });
+         });
+}
+
+Measurement::Measurement() {
+  current = this;
+  Wait::time_idle = {};
+}
+
+void Measurement::record(const Call& call, std::size_t bytes,
+                         std::span<const int> world_ranks) const {
+  using Seconds = std::chrono::duration<double>;
+  const Clock::duration not_moving = meeting ? meeting->ended - meeting->began : Wait::time_idle;
+  const Clock::duration moving = Clock::now() - began_ - not_moving;
+  Tally& tally = tally_of(call);
+  ++tally.calls;
+  tally.bytes += bytes;
+  tally.moving += Seconds(moving).count();
+  tally.waiting += Seconds(meeting ? meeting->waited : not_moving).count();
+  const int last = meeting ? meeting->last : not_moving > moving ? journal::state.peer.load() : -1;
+  if (last >= 0) ++tally.last[world_ranks[last]];
+}
+
+}  // namespace mpijax::profile

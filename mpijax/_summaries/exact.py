@@ -1,0 +1,53 @@
+"""Sums and means whose bits do not depend on how the samples are split."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arrays.leaves import PyTree, float_dtype, label, widened
+from .._ops.exact import Exact, exact_sum
+from .._primitive.operation import plan_for
+from .._runtime.communicator import CommLike
+from .samples import Samples, axis_remark
+
+
+def _as_rows(s: Samples, x: Array) -> Array:
+    """The reduced axes as one, in front. A complex number's parts lie along a last axis."""
+    x = jnp.moveaxis(s.masked(x, jnp.zeros((), x.dtype)), s.axes, range(len(s.axes)))
+    x = x.reshape(math.prod(x.shape[: len(s.axes)]), *x.shape[len(s.axes) :])
+    if not jnp.iscomplexobj(x):
+        return x
+    return lax.concatenate([lax.expand_dims(part, [x.ndim]) for part in (x.real, x.imag)], x.ndim)
+
+
+def _count_rows(s: Samples, like: Array) -> Array:
+    """Floats that add up to the number of samples, exactly even in float32."""
+    words = s.count().words
+    low, high = words[..., 0], words[..., 1]
+    parts = [(low & 0xFFFF, 1), (low >> 16, 2.0**16), (high, 2.0**32)]
+    rows = jnp.stack([part.astype(like.dtype) * unit for part, unit in parts])
+    rows = lax.expand_dims(rows, range(rows.ndim, like.ndim))
+    return jnp.broadcast_to(rows, (len(rows), *like.shape[1:]))
+
+
+def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
+    """The "sum" or the "mean" of each leaf of floats, in one collective."""
+    found, structure = jax.tree.flatten_with_path(samples)
+    averages = name == "mean"
+    labels, operands = [], []
+    for path, s in found:
+        operands.append(rows := _as_rows(s, widened(s.x)))
+        operands += [_count_rows(s, rows)] if averages else []
+        labels += [label(path), "count"][: 1 + averages]
+    plan = plan_for(name, comm, Exact(averages), labels=tuple(labels), remark=axis_remark(samples))
+
+    def finish(s: Samples, row: Array) -> Array:
+        result = lax.squeeze(row, [0])
+        if jnp.iscomplexobj(s.x):
+            result = lax.complex(*jnp.unstack(result, axis=-1))
+        return s.shaped(result.astype(float_dtype(s.x.dtype)))
+
+    results = exact_sum.bind(plan, operands)[:: 1 + averages]
+    return jax.tree.unflatten(structure, map(finish, [s for _, s in found], results))

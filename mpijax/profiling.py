@@ -1,0 +1,30 @@
+"""Where the time of a job's calls goes."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ._runtime import queue
+from ._runtime.tallies import Profile, ProfileRow, Recording
+from .comm import CommLike, resolve
+from .objects import allgather_object
+
+__all__ = ["Profile", "ProfileRow", "profile"]
+
+
+@contextlib.contextmanager
+def profile(*, comm: CommLike = None) -> Iterator[Profile]:
+    """``with profile() as p:`` measures all calls in the block, compiled ones too.
+
+    Collective and eager. Afterwards ``print(p)`` shows the same table on every rank.
+    """
+    comm, result = resolve(comm), Profile()
+    comm._meet("profile()")
+    recording = Recording(comm._members)
+    try:
+        yield result
+    finally:
+        try:
+            queue.settle()
+        finally:
+            own = recording.stop()
+    result._fill(allgather_object(own, comm=comm))
