@@ -12,7 +12,7 @@ MODULES = {
     "mpijax": (mpijax, mpijax.__all__),
     "mpijax.stats": (mpijax.stats, mpijax.stats.__all__),
     "mpijax.linalg": (mpijax.linalg, mpijax.linalg.__all__),
-    "mpijax.random": (mpijax.random, ["rank_key", "shared_key"]),
+    "mpijax.random": (mpijax.random, ["item_keys", "rank_key", "shared_key"]),
     "mpijax.compat": (mpijax.compat, mpijax.compat.__all__),
 }
 

@@ -5,6 +5,7 @@ import re
 from harness.launch import QUICK, ROOT, run, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HAVE_OWN_TESTS = ("neighbours.md", "recipes.md")
 
 
 def blocks(page, language):
@@ -14,7 +15,7 @@ def blocks(page, language):
 def test_every_python_snippet_runs_and_the_reference_is_current(tmp_path):
     """A page's snippets continue one another, after the first one of the page on operations."""
     start = blocks(ROOT / "docs/operations.md", "python")[0]
-    pages = [page for page in PAGES if page.name != "neighbours.md"]  # see test_neighbours.py
+    pages = [page for page in PAGES if page.name not in HAVE_OWN_TESTS]
     pages.sort(key=lambda page: page.name != "gpu.md")  # before JAX starts
     sources = {str(page): start + "".join(blocks(page, "python")) for page in pages}
     script = f"""
