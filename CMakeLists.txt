@@ -34,7 +34,7 @@ target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wal
                        $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
 
 if(MPIJAX_SANITIZE)
-  target_compile_options(_native PRIVATE -O1 -g -fsanitize=${MPIJAX_SANITIZE} -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE -O1 -g1 -fsanitize=${MPIJAX_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(_native PRIVATE -fsanitize=${MPIJAX_SANITIZE})
 endif()
 

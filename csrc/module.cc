@@ -1,11 +1,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/settings.h"
+#include "handlers/checks.h"
 #include "handlers/targets.h"
 #include "runtime/bytes.h"
 #include "runtime/ending.h"
@@ -193,19 +195,12 @@ NB_MODULE(_native, m) {
   m.def("has_cuda_driver", &gpu::has_driver);
   m.def("gpu_count", &gpu::device_count);
   m.def("has_nccl", &gpu::has_nccl);
-  m.def("mpi_is_cuda_aware", &mpi::is_cuda_aware);
-  m.def(
-      "check_gpu_routes",
-      [] {
-        for (const auto& comm : registry::all()) comm->check_gpu_routes();
-      },
-      without_gil);
-  m.def(
-      "forget_gpu_routes",
-      [] {
-        for (const auto& comm : registry::all()) comm->forget_gpu_routes();
-      },
-      without_gil);
+  m.def("mpi_may_be_cuda_aware", &mpi::may_be_cuda_aware);
+  m.def("keep_nccl", &gpu::keep_nccl, without_gil);
+  m.def("take_gpu_failure", [] {
+    const auto refusal = checks::take_late_refusal(), failure = gpu::take_nccl_failure();
+    return failure ? failure : refusal;
+  });
 
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
   m.def("route", [](std::int64_t id) { return registry::find(id)->route_name(); }, "id"_a);

@@ -15,7 +15,7 @@ import numpy as np
 import mpijax
 
 from . import _native
-from ._runtime import bridge_library, mpi
+from ._runtime import bridge_library, cuda, mpi
 from ._runtime.communicator import placements as _placements
 from ._runtime.mpi import MPI
 from ._runtime.placement import Placement
@@ -47,8 +47,12 @@ def _findings() -> dict[str, str]:
         "transport": f"{mpijax.world().transport}, with {_native.instruction_set()} kernels",
     }
     findings["sharding"] = _sharding()
-    if jax.default_backend() == "gpu":
-        routes = {"nccl": _native.has_nccl(), "mpi": _native.mpi_is_cuda_aware(), "staged": True}
+    if cuda.job.has_gpus:
+        routes = {
+            "nccl": _native.has_nccl(),
+            "mpi (if asked for)": _native.mpi_may_be_cuda_aware(),
+            "staged": True,
+        }
         available = ", ".join(name for name, found in routes.items() if found)
         findings["GPU routes"] = f"{mpijax.config.gpu_transport}, of {available}"
     return findings

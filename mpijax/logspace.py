@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._arrays.leaves import PyTree, as_arrays, float_dtype, widened
+from ._arrays.scaling import quotient
 from ._primitive.eager import public
 from ._summaries.merging import merge
 from ._summaries.records import LogSum, LogSumResult
 from ._summaries.samples import Axis, Samples, axis_remark, per_leaf, samples_of, summarise
-from ._summaries.scaling import quotient
 from .comm import CommLike
 
 

@@ -25,7 +25,7 @@ def _exchange(
     comm: CommLike,
 ) -> Any:
     sent, expected = Leaves(as_arrays(x)), Leaves(placeholders.thaw(like, "like"))
-    options = messages.Message(len(sent.arrays), any_source, any_tag)
+    options = messages.Message(len(sent.arrays), any_source, any_tag, envelopes.known(controls))
     plan = plan_for(name, comm, options, labels=sent.labels + expected.labels)
     operands = [*sent.arrays, *map(placeholders.stand_in, expected.arrays), *controls]
     *arrived, source, tag = messages.sendrecv.bind(plan, operands)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from ._arrays.leaves import PyTree, as_arrays, float_dtype, is_inexact, widened
+from ._arrays.scaling import scaled, times
 from ._ops import reduce as reducing
 from ._primitive.anchors import tie
 from ._primitive.eager import public
@@ -22,7 +23,6 @@ from ._summaries.exact import exactly
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
-from ._summaries.scaling import scaled, times
 from ._summaries.spread import Spread, SpreadResult
 from .comm import CommLike
 

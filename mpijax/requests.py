@@ -122,7 +122,9 @@ def _start_send(x: PyTree, controls: Arrays, *, comm: Comm) -> Request:
     sent = Leaves(as_arrays(x))
     return _start(
         messages.isend,
-        plan_for("isend", comm, messages.Message(), labels=sent.labels),
+        plan_for(
+            "isend", comm, messages.Message(controls=envelopes.known(controls)), labels=sent.labels
+        ),
         sent.arrays,
         controls,
         Leaves(None),
@@ -140,7 +142,9 @@ def _start_recv(
     like: PyTree, controls: Arrays, any_source: bool, any_tag: bool, *, comm: Comm
 ) -> Request:
     expected = Leaves(placeholders.thaw(like, "like"))
-    options = messages.Message(any_source=any_source, any_tag=any_tag)
+    options = messages.Message(
+        any_source=any_source, any_tag=any_tag, controls=envelopes.known(controls)
+    )
     plan = plan_for("irecv", comm, options, labels=expected.labels)
     return _start(
         messages.irecv, plan, [*map(placeholders.stand_in, expected.arrays)], controls, expected

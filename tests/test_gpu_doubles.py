@@ -13,7 +13,7 @@ import pytest
 from harness.catalogue import catalogue
 from harness.jobs import fake_gpu, on_ranks, shm
 from harness.launch import ROOT, TESTS, run, write_script
-from harness.ranks import assert_close, collectives_in, mpijax, own
+from harness.ranks import assert_close, collectives_in, everyones, mpijax, own
 
 PRELUDE = """\
 import os, doubles
@@ -27,20 +27,24 @@ def job(tmp_path, features, source, **settings):
     return run(2, [write_script(tmp_path, source, PRELUDE)], FEATURES=features, **settings)
 
 
+STAGED = "staged over shm"
+
+
 @pytest.mark.parametrize(
-    "features, routes",
+    "features, wanted, routes",
     [
-        ("nccl aware", ["nccl", "nccl", "staged over shm", "CUDA-aware mpi", "nccl", "mpi"]),
-        ("nccl shared", 5 * ["staged over shm"] + ["staged over mpi"]),
+        ("nccl aware lying", "auto", ["nccl", "nccl", STAGED, STAGED, "nccl", "staged over mpi"]),
+        ("nccl aware", "mpi", [*2 * ["CUDA-aware mpi"], STAGED, *2 * ["CUDA-aware mpi"], "mpi"]),
+        ("nccl shared", "auto", 5 * [STAGED] + ["staged over mpi"]),
     ],
 )
-def test_the_route_is_chosen_for_each_call_and_logged(tmp_path, features, routes):
+def test_the_route_is_chosen_for_each_call_and_logged(tmp_path, features, wanted, routes):
     source = """
-        x = jnp.ones(3)
-        mpijax.allreduce([x, 1j * x]), mpijax.bcast(1j * x), mpijax.allreduce(x, "max")
-        mpijax.scan(x), mpijax.shift(x), mpijax.sendrecv(x, dest=None, source=None)
+        x, peer = jnp.ones(3), 1 - mpijax.rank()
+        mpijax.allreduce([x, 1j * x]), mpijax.bcast(1j * x), mpijax.allreduce(x, "logaddexp")
+        mpijax.scan(x), mpijax.shift(x), mpijax.sendrecv(x, dest=peer, source=peer)
     """
-    log = job(tmp_path, features, source, log=1).succeeded().stderr
+    log = job(tmp_path, features, source, log=1, gpu_transport=wanted).succeeded().stderr
     assert re.findall(r"rank 0: .* bytes, (.*), ", log) == routes
     assert ("ranks 0 and 1 share a GPU while another" in log) == ("shared" in features)
 
@@ -65,7 +69,10 @@ def test_staging_is_bounded_and_a_missing_wait_is_caught():
 
 def test_a_missing_wait_before_mpi_is_caught(tmp_path):
     source = "doubles.knob('skip stream waits').value = 1; mpijax.allreduce(jnp.ones(3))"
-    assert "MPI got a device pointer before a wait" in job(tmp_path, "aware", source).stderr
+    assert (
+        "MPI got a device pointer before a wait"
+        in job(tmp_path, "aware", source, gpu_transport="mpi").stderr
+    )
 
 
 @on_ranks(fake_gpu("nccl"))
@@ -76,10 +83,6 @@ def test_nccl_is_queued_in_one_group_without_a_wait():
         for _ in range(2):
             assert mpijax.allreduce([1, 2.0, 3j], comm=comm) == [3, 6, 9j]
         assert ([waits.value, groups.value, comms.value] - before).tolist() == [0, 2, 1]
-        doubles.knob("nccl error").value = 6
-        with pytest.raises(RuntimeError, match="an earlier operation failed with NCCL error 6"):
-            mpijax.allreduce(1, comm=comm)
-        doubles.knob("nccl error").value = 0
     assert comms.value == before[2]
     with mpijax.world().split(0) as comm, pytest.raises(RuntimeError, match="mismatch"):
         mpijax.allreduce(jnp.ones(own(1, 2, 2)), comm=comm)
@@ -108,6 +111,71 @@ def test_use_local_gpu(tmp_path):
             mpijax.use_local_gpu()
     """
     job(tmp_path, "", source).succeeded()
+
+
+def test_a_gpu_that_only_one_task_sees_is_not_shared(tmp_path):
+    own_gpu = "import os\nfrom mpi4py import MPI\n"
+    own_gpu += "os.environ['CUDA_VISIBLE_DEVICES'] = str(MPI.COMM_WORLD.rank)\n"
+    source = """
+        doubles.knob("gpus").value = 1
+        assert mpijax.use_local_gpu() == 0 and "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+    """
+    run(2, [write_script(tmp_path, source, own_gpu + PRELUDE)], FEATURES="").succeeded()
+
+
+def test_no_wait_on_the_stream_is_blind(tmp_path):
+    source = """
+        import pytest
+        from mpi4py import MPI
+        rank, x = mpijax.rank(), jnp.ones(2**20)
+        doubles.knob("nccl cannot start").value = 1
+        assert mpijax.allreduce(1, comm=mpijax.world().dup()) == 2
+        doubles.knob("nccl cannot start").value = 0
+
+        # The message must move while rank 0 waits for NCCL, which rank 1 enters only after it.
+        mpijax.allreduce(1)
+        pending = mpijax.isend([x, x], 1) if rank == 0 else mpijax.recv([x, x], 0)
+        assert mpijax.allreduce(1) == 2 and (rank == 1 or pending.wait() is None)
+
+        mpijax.scan(1), mpijax.allreduce(1)
+        mpijax.config.timeout = 1.5
+        for call in (mpijax.scan, mpijax.allreduce):  # staged, and by NCCL
+            doubles.knob("own work").value = 2500
+            assert call(1) > 0
+
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="allreduce.* timed out after 1.5 s in NCCL"):
+                mpijax.allreduce(1)
+        mpijax.config.timeout = None
+        MPI.COMM_WORLD.Barrier()
+        mpijax.recover()
+        assert mpijax.allreduce(1) == 2
+
+        doubles.knob("nccl error").value = 6
+        with pytest.raises(RuntimeError, match="allreduce.* failed with NCCL error 6"):
+            mpijax.allreduce(1)
+        doubles.knob("nccl error").value = 0
+        with pytest.raises(RuntimeError, match="NCCL error 6"):
+            mpijax.allreduce(1)
+        mpijax.recover()
+        assert mpijax.allreduce(1) == 2
+
+        # Rank 1 must announce its exit, although rank 0 will never destroy its communicator.
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="rank 1 exited without making"):
+                mpijax.recv(0, 1)
+    """
+    log = job(tmp_path, "nccl", source, shm=0).succeeded().stderr
+    assert log.count("NCCL failed to start, so calls on GPUs go through the host") == 1
+
+
+@on_ranks(fake_gpu("staged", "nccl"))
+def test_unified_memory():
+    xs, entries = everyones((3, 2)), catalogue().values()
+    doubles.knob("unified").value = 1
+    found = jax.block_until_ready(jax.jit(lambda x: [e.call(x) for e in entries])(own(*xs)))
+    doubles.knob("unified").value = 0
+    assert_close(found, jax.jit(lambda xs: [e.model(xs, mpijax.rank()) for e in entries])(xs))
 
 
 @on_ranks(shm(2))

@@ -210,7 +210,7 @@ def test_ranks_under_a_small_cpu_quota_are_crowded(tmp_path, groups, files):
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         os.makedirs((tmp_path / name).parent, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    own = placement.Placement(0, "host", 2**64 - 1, tuple(cpu_quota.quotas(tmp_path)), False)
+    own = placement.Placement(0, "host", 2**64 - 1, tuple(cpu_quota.quotas(tmp_path)), "", False)
     assert [placement.is_crowded(own, [own] * ranks) for ranks in (2, 8)] == [False, True]
 
 

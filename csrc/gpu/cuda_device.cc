@@ -2,19 +2,44 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "gpu/transports.h"
+#include "journal/journal.h"
+#include "journal/wait.h"
 
 namespace mpijax::gpu {
 namespace {
 
 using namespace cuda;
 
-template <class... Args>
-void call(const Symbol<Args...>& symbol, std::type_identity_t<Args>... args) {
-  const int code = symbol.address(args...);
+void check(int code, const char* function) {
   if (code == 0) return;
   const char* message = nullptr;
   cuGetErrorString.address(code, &message);
-  throw Error(symbol.name, " failed: ", message ? message : text("error ", code));
+  throw Error(function, " failed: ", message ? message : text("error ", code));
+}
+
+template <class... Args>
+void call(const Symbol<Args...>& symbol, std::type_identity_t<Args>... args) {
+  check(symbol.address(args...), symbol.name);
+}
+
+template <class Handle>
+bool is_ready(const Symbol<Handle>& query, Handle handle) {
+  const int code = query.address(handle);
+  if (code != kNotReady) check(code, query.name);
+  return code == 0;
+}
+
+// Polling keeps MPI moving, and lets the watchdog stop the call. The rank's own kernels may take
+// any time, so this wait is not timed; NCCL's work on the stream is, by patrol_nccl.
+template <class IsReady>
+void wait_on_stream(IsReady is_ready) {
+  const struct Untimed {
+    Untimed() { journal::state.awaits_stream = true; }
+    ~Untimed() { ++journal::state.waits, journal::state.awaits_stream = false; }
+  } untimed;
+  for (Wait wait(Wait::kForMemory); !is_ready();) wait.pause();
+  if (const auto failure = take_nccl_failure()) throw Error(*failure);
 }
 
 Address address(const void* array) { return reinterpret_cast<Address>(array); }
@@ -40,15 +65,11 @@ int device_count() {
 CudaDevice::CudaDevice(CUstream_st* stream) : Device(Memory::kGpu), stream(stream) {
   if (!has_driver())
     throw Refusal("libcuda.so.1 is missing or older than CUDA 11.4; update the NVIDIA driver");
-  CUctx_st* context = nullptr;
   call(cuStreamGetCtx, stream, &context);
   call(cuCtxPushCurrent_v2, context);
 }
 
-CudaDevice::~CudaDevice() {
-  CUctx_st* context = nullptr;
-  cuCtxPopCurrent_v2.address(&context);
-}
+CudaDevice::~CudaDevice() { cuCtxPopCurrent_v2.address(&context); }
 
 Uuid CudaDevice::uuid() const {
   int device = 0;
@@ -74,7 +95,21 @@ void CudaDevice::zero(void* array, std::size_t bytes) const {
   if (bytes != 0) call(cuMemsetD8Async, address(array), 0, bytes, stream);
 }
 
-void CudaDevice::wait() const { call(cuStreamSynchronize, stream); }
+void CudaDevice::set_word(void* array, std::uint32_t word) const {
+  call(cuMemsetD32Async, address(array), word, 1, stream);
+}
+
+void CudaDevice::wait() const {
+  wait_on_stream([&] { return is_ready(cuStreamQuery, stream); });
+}
+
+void CudaDevice::finish_copies() const { call(cuStreamSynchronize, stream); }
+
+std::byte* pinned_memory(std::size_t bytes) {
+  void* data = nullptr;
+  call(cuMemHostAlloc, &data, bytes, kPortable);
+  return static_cast<std::byte*>(data);
+}
 
 std::byte* staging_memory(const Device& device, std::size_t bytes) {
   static struct {
@@ -88,7 +123,7 @@ std::byte* staging_memory(const Device& device, std::size_t bytes) {
     if (!pinned) delete[] static_cast<std::byte*>(data);
     if (pinned && data) call(cuMemFreeHost, data);
     data = pinned ? nullptr : new std::byte[bytes];
-    if (pinned) call(cuMemHostAlloc, &data, bytes, kPortable);
+    if (pinned) data = pinned_memory(bytes);
     size = bytes;
   }
   return static_cast<std::byte*>(data);
@@ -97,6 +132,7 @@ std::byte* staging_memory(const Device& device, std::size_t bytes) {
 Mark::Mark(const Device& device) {
   if (!device.is_gpu()) return;
   stream_ = CudaDevice::of(device).stream;
+  context_ = CudaDevice::of(device).context;
   call(cuEventCreate, &event_, kWithoutTiming);
 }
 
@@ -109,7 +145,16 @@ void Mark::set() {
 }
 
 void Mark::wait() const {
-  if (event_) call(cuEventSynchronize, event_);
+  if (event_) wait_on_stream([&] { return is_ready(cuEventQuery, event_); });
+}
+
+bool Mark::is_reached() const {
+  if (!event_) return true;
+  call(cuCtxPushCurrent_v2, context_);
+  const int code = cuEventQuery.address(event_);
+  CUctx_st* popped = nullptr;
+  cuCtxPopCurrent_v2.address(&popped);
+  return code != kNotReady;  // after an error of the device's, XLA reports that
 }
 
 }  // namespace mpijax::gpu

@@ -25,16 +25,18 @@ using Uuid = std::array<char, 16>;
   F(cuCtxPushCurrent_v2, CUctx_st*)                                          \
   F(cuCtxPopCurrent_v2, CUctx_st**)                                          \
   F(cuStreamGetCtx, CUstream_st*, CUctx_st**)                                \
+  F(cuStreamQuery, CUstream_st*)                                             \
   F(cuStreamSynchronize, CUstream_st*)                                       \
   F(cuEventCreate, CUevent_st**, unsigned)                                   \
   F(cuEventDestroy_v2, CUevent_st*)                                          \
   F(cuEventRecord, CUevent_st*, CUstream_st*)                                \
-  F(cuEventSynchronize, CUevent_st*)                                         \
+  F(cuEventQuery, CUevent_st*)                                               \
   F(cuMemHostAlloc, void**, std::size_t, unsigned)                           \
   F(cuMemFreeHost, void*)                                                    \
   F(cuMemcpyDtoHAsync_v2, void*, Address, std::size_t, CUstream_st*)         \
   F(cuMemcpyHtoDAsync_v2, Address, const void*, std::size_t, CUstream_st*)   \
   F(cuMemcpyDtoDAsync_v2, Address, Address, std::size_t, CUstream_st*)       \
+  F(cuMemsetD32Async, Address, unsigned, std::size_t, CUstream_st*)          \
   F(cuMemsetD8Async, Address, unsigned char, std::size_t, CUstream_st*)
 // clang-format on
 
@@ -44,6 +46,7 @@ MPIJAX_CUDA_FUNCTIONS(MPIJAX_DECLARE)
 #undef MPIJAX_DECLARE
 
 inline constexpr unsigned kPortable = 1, kWithoutTiming = 2;
+inline constexpr int kNotReady = 600;
 }  // namespace cuda
 
 bool has_driver();

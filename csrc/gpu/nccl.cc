@@ -1,10 +1,17 @@
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <mutex>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/settings.h"
 #include "gpu/nccl_api.h"
 #include "gpu/transports.h"
+#include "journal/names.h"
 #include "mpi/api.h"
 
 namespace mpijax::gpu {
@@ -49,12 +56,41 @@ std::optional<Reduction> reduction_for(const Kernel& kernel) {
   return Reduction{type, op == kMax ? nccl::kMax : nccl::kMin};
 }
 
+using Clock = std::chrono::steady_clock;
+
+class Nccl;
+// Never destroyed, since the watchdog patrols until the end.
+auto& mutex = *new std::mutex;
+auto& communicators = *new std::set<Nccl*>;
+auto& untold_failure = *new std::optional<std::string>;
+std::atomic<bool> is_kept{false};
+
+// A call on the stream, which begins once the rank's own earlier kernels have run.
+struct Queued {
+  explicit Queued(const Collective& c)
+      : begun(*c.device), ended(*c.device), call(text(c.call->what, " at ", c.call->site)) {}
+  Mark begun, ended;
+  std::string call;
+  std::optional<Clock::time_point> since;
+};
+
 class Nccl : public DeviceTransport {
  public:
-  explicit Nccl(ncclComm* comm) : comm_(comm) {}
-  ~Nccl() override { (healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_); }
+  explicit Nccl(ncclComm* comm) : comm_(comm) {
+    const std::lock_guard lock(mutex);
+    communicators.insert(this);
+  }
+
+  ~Nccl() override {
+    {
+      const std::lock_guard lock(mutex);
+      communicators.erase(this);
+    }
+    if (comm_ && !is_kept) (is_healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_);
+  }
 
   std::string name() const override { return "nccl"; }
+  void distrust() override { is_healthy_ = false; }
 
   bool supports(const Collective& c) const override {
     return c.kind != Kind::kScan && std::ranges::all_of(c.leaves, [](const Leaf& l) {
@@ -62,17 +98,54 @@ class Nccl : public DeviceTransport {
            });
   }
 
-  void check() override {
-    int state = 0;
-    healthy_ = false;
-    call(ncclCommGetAsyncError, comm_, &state);
-    check_code(state, "an earlier operation");
-    healthy_ = true;
+  void run(const Collective& c) override {
+    {
+      const std::lock_guard lock(mutex);
+      patrol();
+      if (!comm_) throw Error(failure_);
+      queued_.emplace_back(c).begun.set();
+      is_enqueuing_ = true;
+    }
+    // NCCL may block here while it connects, so the watchdog must be free to end the job.
+    std::optional<Error> failure;
+    try {
+      enqueue_all(c);
+    } catch (const Error& error) {
+      failure = error;
+    }
+    const std::lock_guard lock(mutex);
+    is_enqueuing_ = false;
+    is_healthy_ &= !failure;
+    queued_.back().ended.set();
+    if (failure) throw *failure;
   }
 
-  void run(const Collective& c) override {
-    check();
-    healthy_ = false;
+  // Under the mutex. Work that has failed, or whose partner never comes, ends only by an abort.
+  void patrol() {
+    if (is_enqueuing_ || !comm_) return;
+    while (!queued_.empty() && queued_.front().ended.is_reached()) queued_.pop_front();
+    if (queued_.empty()) return;
+    Queued& oldest = queued_.front();
+    int state = 0;
+    if (const int code = ncclCommGetAsyncError.address(comm_, &state); code != 0 || state != 0) {
+      return abort(text(oldest.call, " failed with NCCL error ", code ? code : state,
+                        "; run with NCCL_DEBUG=WARN to see why"));
+    }
+    if (!oldest.since && oldest.begun.is_reached()) oldest.since = Clock::now();
+    if (!oldest.since || settings.timeout <= 0) return;
+    if (std::chrono::duration<double>(Clock::now() - *oldest.since).count() >= settings.timeout)
+      abort(text(oldest.call, " timed out after ", settings.timeout, " s in NCCL"));
+  }
+
+ private:
+  void abort(const std::string& reason) {
+    failure_ = text("on ", name_self(), ", ", reason, ". Its results, and all since, are invalid.");
+    say(failure_);  // at once, since the program may use those results before its next call
+    untold_failure = failure_;
+    ncclCommAbort.address(std::exchange(comm_, nullptr));
+  }
+
+  void enqueue_all(const Collective& c) {
     call(ncclGroupStart);
     try {
       for (const Leaf& leaf : c.leaves) {
@@ -83,10 +156,8 @@ class Nccl : public DeviceTransport {
       throw;
     }
     call(ncclGroupEnd);
-    check();
   }
 
- private:
   void enqueue(const Collective& c, const Leaf& leaf, CUstream_st* stream) {
     const std::size_t bytes = leaf.row_bytes;
     if (leaf.kernel) {
@@ -111,10 +182,27 @@ class Nccl : public DeviceTransport {
   }
 
   ncclComm* comm_;
-  bool healthy_ = true;
+  std::deque<Queued> queued_;
+  std::string failure_;
+  bool is_healthy_ = true, is_enqueuing_ = false;
 };
 
 }  // namespace
+
+void patrol_nccl() {
+  const std::lock_guard lock(mutex);
+  for (Nccl* const nccl : communicators) nccl->patrol();
+}
+
+std::optional<std::string> take_nccl_failure() {
+  const std::lock_guard lock(mutex);
+  return std::exchange(untold_failure, std::nullopt);
+}
+
+void keep_nccl() {
+  patrol_nccl();  // which forgets the finished calls, while CUDA is still there
+  is_kept = true;
+}
 
 bool has_nccl() {
   static const bool found = [] {

@@ -34,19 +34,19 @@ void warn_of_idle_gpus(const std::vector<Facts>& facts, int rank) {
 
 }  // namespace
 
-bool messages_go_direct() { return settings.gpu_transport != "staged" && mpi::is_cuda_aware(); }
+bool messages_go_direct() { return settings.gpu_transport == "mpi" && mpi::may_be_cuda_aware(); }
 
 Routes::Routes(Group group, Transport& host)
     : group_(group),
       host_(host),
-      host_compares_calls_(settings.check || host.name() == "shm"),
+      host_compares_calls_(settings.check || settings.strict || host.name() == "shm"),
       staged_(make_staged(host, group.rank, group.size)) {}
 
 void Routes::agree(const Device& device) {
   const std::string& wanted = settings.gpu_transport;
   std::vector<Facts> facts(group_.size);
   facts[group_.rank] = {CudaDevice::of(device).uuid(), settings.node, wanted != "mpi" && has_nccl(),
-                        mpi::is_cuda_aware()};
+                        messages_go_direct()};
   mpi::Allgather(mpi::constants.in_place, sizeof(Facts), mpi::constants.byte, facts.data(),
                  sizeof(Facts), mpi::constants.byte, group_.comm);
   warn_of_idle_gpus(facts, group_.rank);
@@ -72,6 +72,9 @@ void Routes::agree(const Device& device) {
       throw Refusal(
           "MPIJAX_GPU_TRANSPORT=nccl, but NCCL failed to start; run with NCCL_DEBUG=WARN to see "
           "why");
+    } else if (group_.rank == 0) {
+      say("NCCL failed to start, so calls on GPUs go through the host; run with NCCL_DEBUG=WARN to "
+          "see why");
     }
   }
   if (aware_mpi) direct_.push_back(make_aware_mpi(group_));
@@ -103,8 +106,8 @@ Transport& Routes::run(const Collective& original) {
   return chosen;
 }
 
-void Routes::check() {
-  for (const DeviceTransportPtr& transport : direct_) transport->check();
+void Routes::distrust() {
+  for (const DeviceTransportPtr& transport : direct_) transport->distrust();
 }
 
 }  // namespace mpijax::gpu

@@ -4,7 +4,8 @@
 
 namespace mpijax::gpu {
 
-// Whether this rank's point-to-point calls may hand device pointers to MPI.
+// Whether this rank may hand device pointers to MPI. That must be asked for: an MPI may report CUDA
+// support that is off, or that cannot take the memory that XLA allocates.
 bool messages_go_direct();
 
 // A communicator's transports for arrays on a GPU, from the most preferred to the staged one.
@@ -14,7 +15,7 @@ class Routes {
 
   // Runs the collective, and gives the transport that did.
   Transport& run(const Collective& c);
-  void check();
+  void distrust();
 
  private:
   void agree(const Device& device);

@@ -1,6 +1,8 @@
 // The transports for arrays on a GPU. Each finds the stream in its collective's `device`.
 #pragma once
 
+#include <optional>
+
 #include "gpu/cuda_device.h"
 #include "transport/transports.h"
 
@@ -10,8 +12,8 @@ class DeviceTransport : public Transport {
  public:
   // Whether it gives this collective our semantics. All ranks get the same answer.
   virtual bool supports(const Collective&) const { return true; }
-  // Throws if something that was queued has failed since.
-  virtual void check() {}
+  // The other ranks may not take part in its end.
+  virtual void distrust() {}
 };
 
 using DeviceTransportPtr = std::unique_ptr<DeviceTransport>;
@@ -28,5 +30,13 @@ DeviceTransportPtr make_aware_mpi(Group group);
 // Collective. Null on all ranks if one of them fails to join.
 DeviceTransportPtr make_nccl(Group group);
 bool has_nccl();
+
+// For the watchdog: aborts the communicators whose work has failed or timed out.
+void patrol_nccl();
+// Why it has, once.
+std::optional<std::string> take_nccl_failure();
+// At exit. Destroying a communicator may wait for ranks that do not yet know that this one has
+// left.
+void keep_nccl();
 
 }  // namespace mpijax::gpu

@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <array>
 
+#include "handlers/checks.h"
 #include "handlers/operations.h"
 
 namespace mpijax::operations {
@@ -88,35 +88,6 @@ void zero_results(const Frame& frame) {
   for (std::size_t i = 0; i < frame.num_results(); ++i) frame.zero(frame.result(i).span());
 }
 
-// A program cannot raise by itself, so a caller may have its counts checked here, in its own words.
-void check_bounds(const Frame& frame, const Leaf& leaf) {
-  for (std::size_t at = 0; at < leaf.row_bytes; at += leaf.kernel->width) {
-    std::uint64_t record[2];
-    frame.fetch(record, leaf.out + at, sizeof record);
-    const auto [count, limit] = record;
-    if (0 < count && count <= limit) continue;
-    const char* const fault = count == 0           ? "if_none"
-                              : limit == INT32_MAX ? "if_above_int32"
-                              : limit == 0         ? "if_limit_is_zero"
-                                                   : "if_above_limit";
-    std::string message(frame.option<std::string_view>(fault));
-    if (message.empty()) continue;
-    if (const std::size_t gap = message.find("{}"); gap != std::string::npos)
-      message.replace(gap, 2, text(count));
-    throw Refusal(message);
-  }
-}
-
-// Each word of an argument was or-ed beside its complement, so a bit that differs is set in both.
-void check_agreement(const Frame& frame, const Leaf& leaf) {
-  std::vector<std::array<std::uint32_t, 2>> words(leaf.row_bytes / 8);
-  if (words.empty()) return;
-  frame.fetch(words.data(), leaf.out, 8 * words.size());
-  if (std::ranges::none_of(words, [](const auto& pair) { return pair[0] & pair[1]; })) return;
-  throw Refusal("mismatch: the ranks passed different values of ",
-                frame.option<std::string_view>("agreed"), ". Pass the same on all ranks.");
-}
-
 // Exchanges the counts of an alltoallv, and lets all ranks know of any rank's fault.
 struct Traffic {
   Traffic(const Frame& frame, std::size_t num_leaves);
@@ -171,13 +142,13 @@ void barrier(const Frame& frame) { frame.run({.kind = Kind::kBarrier, .call = &f
 void allreduce(const Frame& frame) {
   const Collective c = on_arrays(frame, Kind::kAllreduce);
   frame.run(c);
-  if (!frame.has_options()) return;
-  for (const Leaf& leaf : c.leaves) {  // first, since a bound may come from such an argument
-    if (leaf.kernel->op == Operator::kAgreed) check_agreement(frame, leaf);
-  }
-  for (const Leaf& leaf : c.leaves) {
-    if (leaf.kernel->op == Operator::kBoundedCount) check_bounds(frame, leaf);
-  }
+  if (frame.has_options()) checks::now(frame, c.leaves);
+}
+
+// The checks of an allreduce that XLA has merged on the stream.
+void verify(const Frame& frame) {
+  const Collective c = on_arrays(frame, Kind::kAllreduce);
+  (frame.device.is_gpu() ? checks::later : checks::now)(frame, c.leaves);
 }
 
 void reduce(const Frame& frame) {

@@ -84,13 +84,15 @@ void Frame::maximise(std::span<std::int64_t> values) const {
 }
 
 void Frame::fetch(void* host, const void* operand, std::size_t bytes) const {
-  device.to_host(host, operand, bytes);
   device.wait();
+  device.to_host(host, operand, bytes);
+  device.finish_copies();
 }
 
 void Frame::store(void* result, const void* host, std::size_t bytes) const {
-  device.from_host(result, host, bytes);
   device.wait();
+  device.from_host(result, host, bytes);
+  device.finish_copies();
 }
 
 std::int64_t Frame::integer(const Array& operand) const {
@@ -113,7 +115,11 @@ std::vector<std::int64_t> Frame::integers(const Array& operand) const {
 void Frame::set_integers(const Array& result, std::span<const std::int64_t> values) const {
   const std::size_t width = ffi::ByteWidth(result.buffer.element_type());
   require(result.bytes == values.size() * width && width <= 8, "a result for each integer");
-  if (values.size() == 1) return store(result.data, values.data(), width);  // little-endian
+  if (width == 4 && values.size() <= 2) {  // a status or a handle, which needs no wait
+    for (std::size_t i = 0; i < values.size(); ++i)
+      device.set_word(result.data + 4 * i, static_cast<std::uint32_t>(values[i]));
+    return;
+  }
   const Buffer raw = allocate(result.bytes);
   for (std::size_t i = 0; i < values.size(); ++i) copy_bytes(&raw[i * width], &values[i], width);
   store(result.data, raw.get(), result.bytes);

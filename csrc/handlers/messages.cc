@@ -12,11 +12,19 @@ using mpi::constants;
 using mpi::Envelope;
 using mpi::Transfer;
 
+// The controls are the last operands. Those known while tracing come as an option too, since
+// reading an operand on a GPU means waiting for its stream.
+std::int64_t control_at(const Frame& frame, std::size_t operand) {
+  const auto known = frame.device.is_gpu() ? frame.option<Integers>("controls") : Integers{};
+  const std::size_t from_end = frame.num_args() - operand;
+  return from_end <= known.size() ? known[known.size() - from_end]
+                                  : frame.integer(frame.arg(operand));
+}
+
 // Reads a peer and a tag from two operands.
 Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mode) {
   const bool receives = mode == Transfer::kReceive;
-  const std::int64_t peer = frame.integer(frame.arg(operand));
-  const std::int64_t tag = frame.integer(frame.arg(operand + 1));
+  const std::int64_t peer = control_at(frame, operand), tag = control_at(frame, operand + 1);
   const int size = frame.comm.group.size;
   if (peer != constants.proc_null && (peer < 0 || peer >= size)) {
     throw Refusal(receives ? "source=" : "dest=", peer,

@@ -22,7 +22,8 @@ struct State {
       0};                             // for kAllRanks: which collective, counted by presence::Turns
   std::atomic<std::size_t> bytes{0};  // that its collective moves
   std::atomic<bool> on_gpu{false};    // where it may be waiting for this rank's own kernels
-  std::atomic<std::uint64_t> stopped{0};  // the serial of the call that the watchdog has given up
+  std::atomic<bool> awaits_stream{false};  // and does so now
+  std::atomic<std::uint64_t> stopped{0};   // the serial of the call that the watchdog has given up
 };
 inline State state;
 

@@ -20,7 +20,7 @@ void progress() {
 
 }  // namespace
 
-bool is_cuda_aware() { return query_cuda_support && query_cuda_support() == 1; }
+bool may_be_cuda_aware() { return !query_cuda_support || query_cuda_support() == 1; }
 
 int Status::source() const { return words[constants.status_source]; }
 int Status::tag() const { return words[constants.status_tag]; }

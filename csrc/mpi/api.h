@@ -121,7 +121,8 @@ MPIJAX_MPI_FUNCTIONS(MPIJAX_DECLARE)
 // `library` is mpi4py's extension module, through which its MPI library can be found.
 void bind(const std::string& library, const std::map<std::string, std::int64_t>& values);
 
-bool is_cuda_aware();
+// Unless it says that it is not.
+bool may_be_cuda_aware();
 
 Handle handle(std::int64_t value);
 

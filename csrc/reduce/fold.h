@@ -10,6 +10,12 @@
 #define MPIJAX_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+// Under a sanitizer the copies for each instruction set would triple the build, to check the same
+// code.
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+#define MPIJAX_WIDE_COPIES
+#endif
+
 namespace mpijax {
 
 template <class Format, class Op, bool kAverage>
@@ -67,7 +73,7 @@ struct Loops {
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
 inline Isa best_isa() {
-#if defined(__x86_64__)
+#ifdef MPIJAX_WIDE_COPIES
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return Isa::kAvx512;
   if (__builtin_cpu_supports("avx2")) return Isa::kAvx2;
 #endif
@@ -81,7 +87,7 @@ struct Copies;
 template <class... Args, void (*kLoop)(Args...)>
 struct Copies<kLoop> {
   [[gnu::flatten]] static void baseline(Args... args) { kLoop(args...); }
-#if defined(__x86_64__)
+#ifdef MPIJAX_WIDE_COPIES
   [[gnu::flatten, gnu::target("avx2")]] static void avx2(Args... args) { kLoop(args...); }
   [[gnu::flatten, gnu::target("avx512bw,avx512vl")]] static void avx512(Args... args) {
     kLoop(args...);
@@ -89,7 +95,7 @@ struct Copies<kLoop> {
 #endif
 
   static auto best() {
-#if defined(__x86_64__)
+#ifdef MPIJAX_WIDE_COPIES
     if (best_isa() == Isa::kAvx512) return &avx512;
     if (best_isa() == Isa::kAvx2) return &avx2;
 #endif

@@ -139,9 +139,11 @@ void Communicator::carve_from(const Communicator& parent) {
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
-void Communicator::check_gpu_routes() {
-  if (gpu_routes_ && !lockstep.has_failed())
-    guard({"synchronize()", "its caller", 0}, [&] { gpu_routes_->check(); });
+void Communicator::forget_route() {
+  if (gpu_routes_ && (lockstep.is_troubled() || lockstep.is_recovering())) gpu_routes_->distrust();
+  gpu_routes_.reset();
+  route_.reset();
+  halos_.reset();
 }
 
 void Communicator::meet(const Call& call) {

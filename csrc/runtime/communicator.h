@@ -29,6 +29,7 @@ struct Membership {
 class Communicator {
  public:
   Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
+  ~Communicator() { forget_route(); }
 
   const std::int64_t id;
   Group group;                     // for collectives
@@ -53,14 +54,7 @@ class Communicator {
   Transport& route();
   // Communicates nothing, so before the first use it is a forecast.
   std::string route_name() const;
-  void forget_route() {
-    forget_gpu_routes();
-    route_.reset();
-    halos_.reset();
-  }
-  void forget_gpu_routes() { gpu_routes_.reset(); }
-  // Throws if work that was queued on a GPU has failed.
-  void check_gpu_routes();
+  void forget_route();
 
   // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.
   Transport& run(Collective collective);

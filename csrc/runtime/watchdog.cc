@@ -185,7 +185,8 @@ class Watchdog {
                      finding.name(finding.ending), " ended over ", settings.exit_grace,
                      " s ago. If its threads or exit handlers will make the call, raise "
                      "MPIJAX_EXIT_GRACE."));
-    } else if (settings.timeout > 0 && waited >= settings.timeout) {
+    } else if (settings.timeout > 0 && waited >= settings.timeout &&
+               !journal::state.awaits_stream) {
       stop(now, text(name_self(), " timed out after ", where,
                      ". Its last operations:", journal::recent()));
     } else if (joining && waited >= kLongJoin && !wait_.reported) {
@@ -229,7 +230,10 @@ void start() {
   static bool started = false;
   if (std::exchange(started, true)) return;
   std::thread([] {
-    for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) watchdog.tick();
+    for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) {
+      watchdog.tick();
+      gpu::patrol_nccl();
+    }
   }).detach();
 }
 

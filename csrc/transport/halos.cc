@@ -99,6 +99,7 @@ Halos::Halos(Group group, const std::vector<int>& nodes)
 
 Halos::Traffic Halos::run(const HaloCall& c) {
   traffic_ = {};
+  c.device.wait();
   for (std::size_t i = 0; i < c.axes.size(); ++i)
     run_axis(c, c.is_adjoint ? c.axes.size() - 1 - i : i);
   return traffic_;
@@ -131,7 +132,7 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
                   face.pack(c.device, outgoing_.data() + side * face_bytes + offset);
                   if (c.is_adjoint) face.zero(c.device);
                 });
-  c.device.wait();
+  c.device.finish_copies();
   trade(c, along, face_bytes);
   for_each_face(c.is_adjoint ? kEdge : kGhost,
                 [&](const Face& face, const Field& field, int side, std::size_t offset) {
@@ -139,13 +140,13 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
                   if (c.is_adjoint) {
                     grow(addend_, face.bytes());
                     face.pack(c.device, addend_.data());
-                    c.device.wait();
+                    c.device.finish_copies();
                     const void* const terms[] = {addend_.data(), arrived};
                     field.sum->fold(arrived, terms, 2, face.bytes() / field.sum->width);
                   }
                   face.unpack(c.device, arrived);
                 });
-  c.device.wait();
+  c.device.finish_copies();
 }
 
 void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes) {

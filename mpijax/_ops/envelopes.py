@@ -1,6 +1,7 @@
 """Peers and tags, as the message handlers take them."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,10 @@ def incoming(source: Any, tag: Any, comm: Comm, tag_argument: str = "tag") -> li
         _peer(0 if source is ANY_SOURCE else source, "source", comm),
         _tag(0 if tag is ANY_TAG else tag, tag_argument),
     ]
+
+
+def known(controls: Sequence[Any]) -> tuple[int, ...]:
+    return () if any(isinstance(c, Array) for c in controls) else tuple(map(int, controls))
 
 
 def _peer(peer: Any, argument: str, comm: Comm) -> Any:

@@ -23,6 +23,7 @@ class Message(Options):
     num_sent: int = 0
     any_source: bool = False
     any_tag: bool = False
+    controls: tuple[int, ...] = ()  # their values, if all are known while tracing
 
     def attributes(self, plan: Plan) -> dict[str, Any]:
         return {"phase": plan.phase, **dataclasses.asdict(self)}
@@ -49,7 +50,8 @@ def _transpose(plan: Plan[Message], cotangents: Arrays, forward: Forward) -> Arr
     sent, stand_ins = avals[:num_sent], avals[num_sent:]
     expected = tie([jnp.zeros((0, *aval.shape), aval.dtype) for aval in sent], anchor)
     labels = plan.labels[num_sent:] + plan.labels[:num_sent]
-    back = plan.replace(labels=labels).but(num_sent=len(cotangents))
+    known = plan.options.controls
+    back = plan.replace(labels=labels).but(num_sent=len(cotangents), controls=known[2:] + known[:2])
     *arrived, _, _ = sendrecv.bind(back, [*cotangents, *expected, *controls[2:], *controls[:2]])
     return [*arrived, *(jnp.zeros(aval.shape, aval.dtype) for aval in stand_ins)]
 

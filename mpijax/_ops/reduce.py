@@ -12,7 +12,7 @@ from .. import _native
 from .._arrays.leaves import Leaves, PyTree
 from .._primitive.operation import Arrays, Forward, Operation
 from .._primitive.plan import Options, Plan, in_words
-from . import move, operators
+from . import move, on_stream, operators
 from .partial_derivatives import partial_derivatives
 
 _OPERATOR_CODES = {name: code for code, name in enumerate(_native.operator_names())}
@@ -159,6 +159,7 @@ allreduce: Operation = Operation(
     "allreduce",
     transpose=lambda plan, cts, _: allreduce.bind(plan, cts),
     linearise=_linearise_reduction,
+    composed=lambda plan, avals: on_stream.allreduce(allreduce, plan, avals),
 )
 
 reduce = Operation("reduce", transpose=_transpose_reduce, linearise=_linearise_reduction)

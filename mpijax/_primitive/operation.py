@@ -17,9 +17,11 @@ from jax.interpreters import ad, batching, mlir
 from .._arrays.leaves import Leaves, PyTree, is_inexact
 from .._jax.patches import Feature, require
 from .._jax.private import EFFECT, Use, keep_with_program, num_devices, pass_token
+from .._runtime import cuda
 from .._runtime.communicator import CommLike, resolve
 from . import eager, lowering, sealing
 from .anchors import anchor_of, tie
+from .modes import lenient
 from .plan import NO_OPTIONS, Options, Phase, Plan
 
 Arrays = Sequence[Array]
@@ -76,6 +78,9 @@ class Operation:
     # Whether leaf i is only a stand-in for the shape of a result.
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
     use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id, plan.name, plan.site)
+    # For NCCL: the same function of the operands, made of calls that it has and of XLA's own
+    # operations. None if the call is to stay as it is.
+    composed: Callable[[Plan, Sequence[Any]], Callable[..., Arrays] | None] = lambda *_: None
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     @staticmethod
@@ -130,6 +135,12 @@ class Operation:
             keep_with_program(ctx, self.use(plan))
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
+        on_stream = cuda.stays_on_stream(ctx.module_context.platforms)
+        if on_stream and (function := self.composed(plan, inner.avals_in)):
+            with jax.enable_x64(True), lenient():
+                results = mlir.lower_fun(function)(inner, *operands[:used])
+            pass_token(ctx, inner.tokens_out.get(EFFECT))
+            return results
         results, token = self.lower(self, inner, operands[:used], ctx.tokens_in.get(EFFECT), plan)
         pass_token(ctx, token)
         return results

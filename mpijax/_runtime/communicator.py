@@ -12,7 +12,7 @@ import jax
 
 from .. import _native
 from .._jax.private import is_eager
-from . import call_sites, checks, queue
+from . import call_sites, checks, cuda, queue
 from .mpi import MPI, handle
 from .placement import Placement
 from .settings import SETTINGS, config
@@ -307,7 +307,6 @@ def synchronize() -> None:
     try:
         queue.track_all()
         queue.finish()
-        _native.check_gpu_routes()
     finally:
         queue.release()
 
@@ -321,7 +320,8 @@ def change_setting(name: str, value: Any) -> None:
     _world._meet(what)
     config._store(name, agree(watched(what, lambda: _world._collectives.allgather(value))))
     _native.forget_routes()
-    if name == "strict":  # it adds calls to what is traced
+    if name == "strict" or (cuda.job.has_nccl and name in ("gpu_transport", "check")):
+        # These change which calls a program is compiled to.
         jax.clear_caches()
     _world._meet(what)
 

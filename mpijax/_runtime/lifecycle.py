@@ -250,10 +250,10 @@ def _begin_ending() -> None:
 
 
 def _finish_queue(*_: Any) -> None:
-    """Before JAX's own exit handlers, since NCCL must go before CUDA does."""
+    """Before JAX's own exit handlers, after which CUDA is gone."""
     if is_initialized():
         queue.settle()
-        _native.forget_gpu_routes()
+        _native.keep_nccl()
     if _sharding:
         _sharding.detach()
 

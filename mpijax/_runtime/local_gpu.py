@@ -6,7 +6,7 @@ import jax
 
 from .. import _native
 from .._jax.private import backends_are_initialized
-from .communicator import ranks_on_host, world
+from .communicator import placements, ranks_on_host, world
 
 
 def use_local_gpu() -> int | None:
@@ -19,7 +19,8 @@ def use_local_gpu() -> int | None:
         raise RuntimeError(
             "mpijax: JAX has already started; call use_local_gpu() right after the imports"
         )
-    count, neighbours = _native.gpu_count(), ranks_on_host()
+    count, visible = _native.gpu_count(), placements[world().rank].gpus
+    neighbours = [rank for rank in ranks_on_host() if placements[rank].gpus == visible]
     if count == 0:
         return None
     index = neighbours.index(world().rank) % count

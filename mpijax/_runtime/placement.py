@@ -18,7 +18,8 @@ class Placement:
     host: str
     cores: int  # a bit for each core that the rank may run on
     quotas: tuple[Quota, ...]
-    has_gpu: bool
+    gpus: str  # which ones it sees, or nothing if JAX is not going to use any
+    has_nccl: bool
 
 
 def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
@@ -28,7 +29,10 @@ def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
     sees_neighbours = _native.open_presence(mpi.handle(node), node.rank, neighbours)
     node.Free()
     cores = sum(1 << core for core in os.sched_getaffinity(0))
-    own = Placement(neighbours[0], socket.gethostname(), cores, tuple(quotas()), cuda.is_expected())
+    gpus = cuda.visible_gpus() if cuda.is_expected() else ""
+    _native.settings().nccl_library = cuda.packaged_nccl()
+    has_nccl = bool(gpus) and _native.has_nccl()
+    own = Placement(neighbours[0], socket.gethostname(), cores, tuple(quotas()), gpus, has_nccl)
     return own, sees_neighbours and len(neighbours) == world.size
 
 
@@ -73,9 +77,9 @@ def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", "MPI.Intracomm",
         _native.open_inquiries(mpi.handle(side))
     _raise_faults(faults, world.rank)
     config._agree(list(values))
-    if len({placement.has_gpu for placement in placements}) > 1:  # only this route serves both
+    if len({bool(placement.gpus) for placement in placements}) > 1:  # only this route serves both
         config._store("gpu_transport", "staged")
-    _native.settings().nccl_library = cuda.packaged_nccl()
+    cuda.job.has_gpus, cuda.job.has_nccl = bool(own.gpus), all(p.has_nccl for p in placements)
     _native.settings().node = [placement.host for placement in placements].index(own.host)
     _native.settings().crowded = is_crowded(own, placements)
     return (

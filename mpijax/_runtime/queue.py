@@ -21,7 +21,7 @@ import numpy as np
 from .. import _native
 from .._jax import private
 from .._jax.private import Use
-from . import lapses
+from . import cuda, lapses
 
 # One entry: a program's uses, and a token or an array that is ready when the program is.
 Marker = dict[frozenset[Use], Any]
@@ -120,6 +120,8 @@ def _wait() -> Exception | None:
             except jax.errors.JaxRuntimeError as error:
                 _note_failure(uses, failure := error)
         del _markers[:1]
+    if cuda.job.has_gpus and (late := _native.take_gpu_failure()):  # found on the stream
+        lapses.exempt(failure := failure or jax.errors.JaxRuntimeError(f"mpijax: {late}"))
     return failure
 
 
@@ -167,7 +169,7 @@ def take_turn() -> None:
 
 @functools.cache
 def _has_one_device() -> bool:
-    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    return jax.local_device_count() == 1
 
 
 def _takes_any(inputs: Any, results: list[weakref.ref[Any]]) -> bool:

@@ -17,13 +17,13 @@ from jax.extend.core import set_current_trace
 from jax.interpreters import partial_eval
 
 from .._arrays.leaves import PyTree
+from .._arrays.scaling import scaled
 from .._ops.reduce import Reduction, allreduce, summing
 from .._primitive.plan import Phase, Plan
 from .._runtime.communicator import CommLike
 from .merging import no_tangent, planned, record_of, results_of, tangent_of
 from .records import Count, ScaledSum, Summary, stack
 from .samples import Samples, axis_remark
-from .scaling import scaled
 
 
 def _in_two_calls(plan: Plan[Reduction], leaves: list[Array]) -> list[Array]:

@@ -16,7 +16,7 @@ from jax import Array
 
 from .._arrays import sort_keys
 from .._arrays.leaves import is_inexact
-from .scaling import scaled, weight_exponent, weighted
+from .._arrays.scaling import scaled, weight_exponent, weighted
 
 Axes = tuple[int, ...]
 

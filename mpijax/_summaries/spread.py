@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._arrays.scaling import exponent_of, lowest_exponent, scaled, times, weight_exponent, weighted
 from .records import Axes, Summary, rescale, stack, static
-from .scaling import exponent_of, lowest_exponent, scaled, times, weight_exponent, weighted
 
 
 def _inner_products(left: Array, right: Array) -> Array:

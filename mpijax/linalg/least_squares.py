@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._arrays.leaves import PyTree, as_arrays, label, widened
+from .._arrays.scaling import exponent_of, scaled, weight_exponent
 from .._primitive.eager import public
 from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
 from .._summaries.samples import as_real
-from .._summaries.scaling import exponent_of, scaled, weight_exponent
 from ..collectives import allgather, allreduce, bcast, reduce_scatter
 from ..comm import Comm, CommLike, resolve
 from .dual import solve_dual

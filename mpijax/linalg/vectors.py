@@ -10,10 +10,10 @@ from jax import Array
 
 from .. import extremes, reductions
 from .._arrays.leaves import PyTree, as_arrays, float_dtype, widened
+from .._arrays.scaling import scaled, weight_exponent
 from .._primitive.eager import public
 from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
-from .._summaries.scaling import scaled, weight_exponent
 from ..comm import CommLike
 
 matmul = functools.partial(jnp.matmul, precision="highest")

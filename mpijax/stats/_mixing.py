@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._arrays.scaling import exponent_of, scaled
 from .._summaries.records import ScaledResult, ScaledSum, Total
-from .._summaries.scaling import exponent_of, scaled
 from .._summaries.spread import Spread, SpreadResult
 
 FEWEST_DRAWS = 4  # for halves that have a variance

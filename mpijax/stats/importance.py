@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, widened
+from .._arrays.scaling import exponent_of, scaled
 from .._primitive.eager import public
 from .._summaries.merging import merge
 from .._summaries.samples import as_array, as_mask
-from .._summaries.scaling import exponent_of, scaled
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing

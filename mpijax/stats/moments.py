@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.scaling import exponent_of, scaled, weighted
 from .._primitive.eager import public
 from .._primitive.modes import lenient
 from .._summaries.merging import alone, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
-from .._summaries.scaling import exponent_of, scaled, weighted
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing

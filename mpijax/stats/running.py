@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.scaling import exponent_of, lowest_exponent, scaled
 from .._primitive.eager import public
 from .._primitive.modes import lenient
 from .._runtime import checks
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count, ScaledSum
-from .._summaries.scaling import exponent_of, lowest_exponent, scaled
 from .._summaries.spread import Spread
 from ..comm import CommLike
 from ._mixing import FEWEST_DRAWS, Mixing, summed_autocovariance

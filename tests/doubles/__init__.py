@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.launch import MPIEXEC, ROOT
+from harness.launch import ROOT
 
 HERE = Path(__file__).parent
 _driver = None
@@ -22,12 +22,13 @@ def build():
     folder = ROOT / "build" / f"doubles-{digest.hexdigest()[:12]}"
     headers = Path(importlib.util.find_spec("jaxlib").origin).parent / "include"
     folder.mkdir(parents=True, exist_ok=True)
-    for compiler, source, name in [
-        ("c++", "driver.cc", "libcuda.so.1"),
-        ("c++", "aware_mpi.cc", "libaware.so"),
-        (Path(MPIEXEC).with_name("mpicxx"), "nccl.cc", "libnccl.so.2"),
+    for source, name in [
+        ("driver.cc", "libcuda.so.1"),
+        ("aware_mpi.cc", "libaware.so"),
+        ("nccl.cc", "libnccl.so.2"),
     ]:
         if not (folder / name).exists():
+            made = folder / f"{name}.{os.getpid()}"
             options = [
                 "-std=c++20",
                 "-shared",
@@ -35,8 +36,9 @@ def build():
                 f"-Wl,-soname,{name}",
                 f"-I{ROOT / 'csrc'}",
             ]
-            command = [compiler, *options, "-isystem", headers, HERE / source, "-o", folder / name]
+            command = ["c++", *options, "-isystem", headers, HERE / source, "-o", made]
             subprocess.run(command, check=True, timeout=300)
+            made.rename(folder / name)  # several ranks may be building it
     return folder
 
 
@@ -58,10 +60,12 @@ def install(features):
     _driver = load("libcuda.so.1")
     _driver.fake_knob.restype = ctypes.POINTER(ctypes.c_long)
     _driver.fake_wrap.restype = ctypes.CFUNCTYPE(None)
+    knob("mpi lies").value, knob("unified").value = "lying" in features, "unified" in features
     knob("gpus").value, knob("gpu").value = 4, 0 if "shared" in features else rank
     if "aware" in features:
         load("libaware.so").fake_set_mpi(os.fsencode(MPI.__file__))
-    if "nccl" in features:  # after that layer, since it makes the real MPI's symbols global
+    if "nccl" in features:
+        os.environ["FAKE_NCCL_FOLDER"] = str(build())
         load("libnccl.so.2")
     if "mixed" in features and rank == 1:
         return

@@ -14,6 +14,8 @@ namespace {
 std::string real_library;
 
 void* translate(void* argument) {
+  if (fake::on_device(argument) && fake::knob("mpi lies"))
+    fake::fail("MPI reports CUDA support, but cannot take this pointer");
   if (fake::on_device(argument) && !fake::stream_is_idle())
     fake::fail("MPI got a device pointer before a wait");
   return fake::shadow(argument);

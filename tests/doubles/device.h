@@ -1,6 +1,7 @@
 // What the test doubles share. None of this ships.
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 namespace fake {
@@ -10,9 +11,12 @@ namespace fake {
 void* shadow(const void* pointer);
 bool on_device(const void* pointer);
 
-// Work on the stream runs only when the host waits for it.
-void enqueue(std::function<void()> work);
+// Work on the stream runs only while the host waits for it, and is tried until it gives true.
+void enqueue(std::function<bool()> work);
 bool stream_is_idle();
+
+// The tests' settings and counters.
+std::atomic<long>& knob(const char* name);
 
 [[noreturn]] void fail(const char* why);
 

@@ -1,13 +1,17 @@
 // A libcuda.so.1 without a GPU, and a stand-in for XLA's GPU back end: CPU handlers that move a
 // call's arrays to the fake device and run mpijax's CUDA handler on them.
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,24 +23,41 @@ namespace {
 
 constexpr std::size_t kArena = std::size_t{1} << 30;
 
+const int memory = [] {
+  const int file = memfd_create("device", MFD_CLOEXEC);
+  return ftruncate(file, kArena) == 0 ? file : -1;
+}();
+
 char* reserve(int protection) {
-  return static_cast<char*>(
-      mmap(nullptr, kArena, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return static_cast<char*>(mmap(nullptr, kArena, protection, MAP_SHARED, memory, 0));
 }
 
 char* const arena = reserve(PROT_NONE);
 char* const shadows = reserve(PROT_READ | PROT_WRITE);
 
-std::deque<std::function<void()>> stream;
-std::size_t queued = 0, finished = 0;
-int contexts = 0;
-std::map<std::string, long> knobs;
+using fake::knob;
+constexpr int kNotReady = 600;
 
+auto& stream = *new std::deque<std::function<bool()>>;
+std::atomic<std::size_t> queued = 0, finished = 0;
+thread_local int contexts = 0;
+thread_local bool is_in_handler = false;
+auto& pinned = *new std::map<char*, std::size_t>;
+
+bool try_until(std::size_t count) {
+  for (; finished < count && stream.front()(); ++finished) stream.pop_front();
+  return finished >= count;
+}
+
+// Like the driver's own blocking waits, this polls neither MPI nor anything else.
 void run_until(std::size_t count) {
-  for (; finished < count; ++finished) {
-    stream.front()();
-    stream.pop_front();
-  }
+  while (!try_until(count)) usleep(50);
+}
+
+bool is_pinned(const void* pointer) {
+  return std::ranges::any_of(pinned, [&](const auto& block) {
+    return block.first <= pointer && pointer < block.first + block.second;
+  });
 }
 
 void* device(unsigned long long address) {
@@ -47,7 +68,14 @@ void* device(unsigned long long address) {
 }
 
 int copy_later(void* to, const void* from, std::size_t bytes) {
-  fake::enqueue([=] { std::memcpy(to, from, bytes); });
+  fake::enqueue([=] { return std::memcpy(to, from, bytes), true; });
+  return 0;
+}
+
+// As in CUDA, a copy with pageable memory may block until the stream has got to it.
+int copy_with_host(void* to, const void* from, std::size_t bytes, const void* host) {
+  copy_later(to, from, bytes);
+  if (!is_pinned(host)) run_until(queued);
   return 0;
 }
 
@@ -82,6 +110,10 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
     }
     return moved;
   };
+  const auto begun = std::chrono::steady_clock::now();
+  const std::chrono::milliseconds earlier_kernels(knob("own work").exchange(0));
+  fake::enqueue([=] { return std::chrono::steady_clock::now() - begun >= earlier_kernels; });
+  mprotect(arena, kArena, knob("unified") ? PROT_READ | PROT_WRITE : PROT_NONE);
   std::vector<void*> args = move(original->args.args, original->args.size, true);
   std::vector<void*> results = move(original->rets.rets, original->rets.size, false);
 
@@ -91,7 +123,9 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
   frame.api = &api;
   frame.args.args = args.data();
   frame.rets.rets = results.data();
+  is_in_handler = true;
   XLA_FFI_Error* const error = handler(&frame);
+  is_in_handler = false;
   if (contexts != 0) fake::fail("a context was left current");
   run_until(queued);
   for (const auto& download : downloads) download();
@@ -117,7 +151,14 @@ void* shadow(const void* pointer) {
                             : const_cast<void*>(pointer);
 }
 
-void enqueue(std::function<void()> work) {
+std::atomic<long>& knob(const char* name) {
+  static auto& knobs = *new std::map<std::string, std::atomic<long>>;
+  static auto& mutex = *new std::mutex;
+  const std::lock_guard lock(mutex);
+  return knobs[name];
+}
+
+void enqueue(std::function<bool()> work) {
   stream.push_back(std::move(work));
   ++queued;
 }
@@ -139,54 +180,69 @@ void* fake_wrap(XLA_FFI_Handler* handler) {
       trampolines(std::make_index_sequence<32>()).at(wrapped.size() - 1));
 }
 
-// The tests' settings and counters.
-long* fake_knob(const char* name) { return &knobs[name]; }
+void* fake_knob(const char* name) { return &knob(name); }
 
 using Address = unsigned long long;
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** text) { return *text = "a fake error", 0; }
-int cuDeviceGetCount(int* count) { return *count = static_cast<int>(knobs["gpus"]), 0; }
+int cuDeviceGetCount(int* count) { return *count = static_cast<int>(knob("gpus")), 0; }
 int cuDeviceGetUuid_v2(char* uuid, int index) { return std::memset(uuid, index, 16), 0; }
-int cuCtxGetDevice(int* index) { return *index = static_cast<int>(knobs["gpu"]), 0; }
+int cuCtxGetDevice(int* index) { return *index = static_cast<int>(knob("gpu")), 0; }
 int cuCtxPushCurrent_v2(void*) { return ++contexts, 0; }
 int cuCtxPopCurrent_v2(void**) { return --contexts, 0; }
-int cuStreamGetCtx(void*, void** context) { return *context = &contexts, 0; }
+int cuStreamGetCtx(void*, void** context) { return *context = &stream, 0; }
 int cuEventCreate(std::size_t** event, unsigned) { return *event = new std::size_t(0), 0; }
 int cuEventDestroy_v2(std::size_t* event) { return delete event, 0; }
 int cuEventRecord(std::size_t* event, void*) { return *event = queued, 0; }
-int cuMemFreeHost(void* data) { return std::free(data), 0; }
+int cuMemFreeHost(void* data) { return pinned.erase(static_cast<char*>(data)), std::free(data), 0; }
 
 int cuMemHostAlloc(void** data, std::size_t bytes, unsigned) {
-  knobs["pinned"] += static_cast<long>(bytes);
-  *data = std::calloc(bytes, 1);
+  knob("pinned") += static_cast<long>(bytes);
+  pinned[static_cast<char*>(*data = std::calloc(bytes, 1))] = bytes;
   return 0;
 }
 
 int cuStreamSynchronize(void*) {
-  ++knobs["waits"];
-  if (!knobs["skip stream waits"]) run_until(queued);
-  return 0;
+  ++knob("waits");
+  return run_until(queued), 0;
 }
 
-int cuEventSynchronize(std::size_t* event) {
-  ++knobs["waits"];
-  if (!knobs["skip event waits"]) run_until(*event);
-  return 0;
+int cuStreamQuery(void*) {
+  ++knob("waits");
+  return knob("skip stream waits") || try_until(queued) ? 0 : kNotReady;
+}
+
+// Only a handler that asks again is waiting. A single look, or the watchdog's, moves nothing.
+int cuEventQuery(std::size_t* event) {
+  thread_local std::pair<std::size_t*, std::size_t> last;
+  const std::pair look{event, *event};
+  if (knob("skip event waits") || finished >= *event) return 0;
+  if (!is_in_handler || std::exchange(last, look) != look) return kNotReady;
+  ++knob("waits");
+  return try_until(*event) ? 0 : kNotReady;
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, Address from, std::size_t bytes, void*) {
-  return copy_later(to, device(from), bytes);
+  knob("bytes to the host") += static_cast<long>(bytes);
+  return copy_with_host(to, device(from), bytes, to);
 }
 int cuMemcpyHtoDAsync_v2(Address to, const void* from, std::size_t bytes, void*) {
-  return copy_later(device(to), from, bytes);
+  return copy_with_host(device(to), from, bytes, from);
 }
 int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t bytes, void*) {
   return copy_later(device(to), device(from), bytes);
 }
 
 int cuMemsetD8Async(Address to, unsigned char value, std::size_t bytes, void*) {
-  fake::enqueue([=, data = device(to)] { std::memset(data, value, bytes); });
+  fake::enqueue([=, data = device(to)] { return std::memset(data, value, bytes), true; });
+  return 0;
+}
+
+int cuMemsetD32Async(Address to, unsigned word, std::size_t count, void*) {
+  fake::enqueue([=, data = static_cast<unsigned*>(device(to))] {
+    return std::fill_n(data, count, word), true;
+  });
   return 0;
 }
 }

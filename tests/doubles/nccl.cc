@@ -1,31 +1,56 @@
-// A libnccl.so.2 over MPI. Like the real one it only queues work, on the fake device's stream.
-#define MPICH_SKIP_MPICXX
-#define OMPI_SKIP_MPICXX
-#include <mpi.h>
+// A libnccl.so.2 whose messages are files. Like the real one it only queues work, on the fake
+// device's stream; gives MPI no progress; finishes nothing after an error, until it is aborted; and
+// waits for the other ranks when it is destroyed.
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "device.h"
 
-extern "C" long* fake_knob(const char* name);
-
 namespace {
 
-struct Comm {
-  MPI_Comm mpi;
-  int rank, size;
-};
+using fake::knob;
 
 struct UniqueId {
-  int root, tag;
-  char unused[120];
+  char folder[128];
+};
+
+// Never freed, since queued work may outlast it.
+struct Comm {
+  std::string folder;
+  int rank, size;
+  std::vector<long> sent, received;
+  std::atomic<bool> is_aborted = false;
+
+  std::string file(int from, int to, long number) const {
+    return folder + "/" + std::to_string(from) + "-" + std::to_string(to) + "-" +
+           std::to_string(number);
+  }
+
+  void send(int peer, const char* data, std::size_t bytes) {
+    const std::string name = file(rank, peer, sent[peer]++);
+    std::ofstream(name + ".part").write(data, bytes);
+    std::rename((name + ".part").c_str(), name.c_str());
+  }
+
+  bool receive(int peer, char* data, std::size_t bytes) {
+    std::ifstream message(file(peer, rank, received[peer]));
+    if (!message) return false;
+    if (!message.read(data, bytes) || message.peek() != EOF) fake::fail("NCCL's sizes differ");
+    return unlink(file(peer, rank, received[peer]++).c_str()) == 0;
+  }
 };
 
 constexpr int kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8};
-std::vector<MPI_Request> pending;
+std::vector<std::function<bool()>> after_sends;
 bool in_group = false;
 
 char* bytes_of(const void* pointer) {
@@ -33,9 +58,26 @@ char* bytes_of(const void* pointer) {
   return static_cast<char*>(fake::shadow(pointer));
 }
 
-int later(std::function<void()> work) {
+std::function<bool()> unless_failed(Comm* comm, std::function<bool()> work) {
   if (!in_group) fake::fail("an NCCL call outside a group");
-  fake::enqueue(std::move(work));
+  return [=] { return comm->is_aborted || (!knob("nccl error") && work()); };
+}
+
+int send(Comm* comm, int peer, const char* data, std::size_t bytes) {
+  fake::enqueue(unless_failed(comm, [=] { return comm->send(peer, data, bytes), true; }));
+  return 0;
+}
+
+int receive(Comm* comm, int peer, char* data, std::size_t bytes) {
+  after_sends.push_back(unless_failed(comm, [=] { return comm->receive(peer, data, bytes); }));
+  return 0;
+}
+
+int gather(Comm* comm, const char* own, char* all, std::size_t bytes) {
+  for (int peer = 0; peer < comm->size; ++peer) {
+    send(comm, peer, own, bytes);
+    receive(comm, peer, all + peer * bytes, bytes);
+  }
   return 0;
 }
 
@@ -56,23 +98,24 @@ void fold(char* total, const char* next, std::size_t count, int op) {
 // Reduces `count` elements over the ranks, and keeps `kept` of them from `first` on.
 int reduce(const void* in, void* out, std::size_t count, std::size_t first, std::size_t kept,
            int type, int op, Comm* comm) {
-  constexpr decltype(&fold<float>) kFolds[] = {fold<std::int8_t>,
-                                               fold<std::uint8_t>,
-                                               fold<std::int32_t>,
-                                               fold<std::uint32_t>,
-                                               fold<std::int64_t>,
-                                               fold<std::uint64_t>,
-                                               nullptr,
-                                               fold<float>,
-                                               fold<double>};
-  return later([=, from = bytes_of(in), to = bytes_of(out)] {
-    const int bytes = static_cast<int>(count) * kWidths[type];
-    std::vector<char> all(bytes * comm->size);
-    PMPI_Allgather(from, bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE, comm->mpi);
+  static constexpr decltype(&fold<float>) kFolds[] = {fold<std::int8_t>,
+                                                      fold<std::uint8_t>,
+                                                      fold<std::int32_t>,
+                                                      fold<std::uint32_t>,
+                                                      fold<std::int64_t>,
+                                                      fold<std::uint64_t>,
+                                                      nullptr,
+                                                      fold<float>,
+                                                      fold<double>};
+  const std::size_t width = kWidths[type], bytes = count * width;
+  const std::shared_ptr<char[]> all(new char[bytes * comm->size]);
+  gather(comm, bytes_of(in), all.get(), bytes);
+  after_sends.push_back(unless_failed(comm, [=, to = bytes_of(out)] {
     for (int rank = 1; rank < comm->size; ++rank)
-      kFolds[type](all.data(), &all[rank * bytes], count, op);
-    std::memcpy(to, &all[first * kWidths[type]], kept * kWidths[type]);
-  });
+      kFolds[type](&all[0], &all[rank * bytes], count, op);
+    return std::memcpy(to, &all[first * width], kept * width), true;
+  }));
+  return 0;
 }
 
 }  // namespace
@@ -80,52 +123,33 @@ int reduce(const void* in, void* out, std::size_t count, std::size_t first, std:
 extern "C" {
 
 int ncclGetUniqueId(UniqueId* id) {
-  static int next_tag = 1000;
-  PMPI_Comm_rank(MPI_COMM_WORLD, &id->root);
-  id->tag = next_tag++;
-  return 0;
+  std::snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", std::getenv("FAKE_NCCL_FOLDER"));
+  return mkdtemp(id->folder) ? 0 : 2;
 }
 
 int ncclCommInitRank(Comm** made, int size, UniqueId id, int rank) {
-  std::vector<int> members(size, id.root);
-  MPI_Status status;
-  if (rank == 0) {
-    for (int i = 1, theirs; i < size; ++i) {
-      PMPI_Recv(&theirs, 1, MPI_INT, MPI_ANY_SOURCE, id.tag, MPI_COMM_WORLD, &status);
-      members[theirs] = status.MPI_SOURCE;
-    }
-    for (int i = 1; i < size; ++i)
-      PMPI_Send(members.data(), size, MPI_INT, members[i], id.tag, MPI_COMM_WORLD);
-  } else {
-    PMPI_Sendrecv(&rank, 1, MPI_INT, id.root, id.tag, members.data(), size, MPI_INT, id.root,
-                  id.tag, MPI_COMM_WORLD, &status);
-  }
-  MPI_Group world, group;
-  PMPI_Comm_group(MPI_COMM_WORLD, &world);
-  PMPI_Group_incl(world, size, members.data(), &group);
-  *made = new Comm{MPI_COMM_NULL, rank, size};
-  ++*fake_knob("nccl comms");
-  return PMPI_Comm_create_group(MPI_COMM_WORLD, group, id.tag, &(*made)->mpi);
+  if (knob("nccl cannot start")) return 2;
+  *made = new Comm{id.folder, rank, size, std::vector<long>(size), std::vector<long>(size)};
+  return ++knob("nccl comms"), 0;
 }
 
 int ncclCommDestroy(Comm* comm) {
-  --*fake_knob("nccl comms");
-  PMPI_Comm_free(&comm->mpi);
-  delete comm;
-  return 0;
+  for (int peer = 0; peer < comm->size; ++peer) comm->send(peer, "", 0);
+  for (int peer = 0; peer < comm->size; ++peer) {
+    while (!comm->receive(peer, nullptr, 0)) usleep(1000);
+  }
+  return --knob("nccl comms"), 0;
 }
 
-int ncclCommAbort(Comm* comm) { return ncclCommDestroy(comm); }
+int ncclCommAbort(Comm* comm) { return comm->is_aborted = true, --knob("nccl comms"), 0; }
 int ncclCommGetAsyncError(Comm*, int* state) {
-  return *state = static_cast<int>(*fake_knob("nccl error")), 0;
+  return *state = static_cast<int>(knob("nccl error")), 0;
 }
-int ncclGroupStart() { return in_group = true, ++*fake_knob("nccl groups"), 0; }
+int ncclGroupStart() { return in_group = true, ++knob("nccl groups"), 0; }
 
 int ncclGroupEnd() {
-  later([] {
-    for (MPI_Request& request : pending) PMPI_Wait(&request, MPI_STATUS_IGNORE);
-    pending.clear();
-  });
+  for (auto& work : after_sends) fake::enqueue(std::move(work));
+  after_sends.clear();
   return in_group = false, 0;
 }
 
@@ -147,26 +171,20 @@ int ncclReduceScatter(const void* in, void* out, std::size_t count, int type, in
 int ncclBroadcast(const void* in, void* out, std::size_t count, int type, int root, Comm* comm,
                   void*) {
   if (in != out) fake::fail("a broadcast that is not in place");
-  return later([=, data = bytes_of(out)] {
-    PMPI_Bcast(data, count * kWidths[type], MPI_BYTE, root, comm->mpi);
-  });
+  for (int peer = 0; comm->rank == root && peer < comm->size; ++peer)
+    send(comm, peer, bytes_of(in), count * kWidths[type]);
+  return receive(comm, root, bytes_of(out), count * kWidths[type]);
 }
 
 int ncclAllGather(const void* in, void* out, std::size_t count, int type, Comm* comm, void*) {
-  return later([=, from = bytes_of(in), to = bytes_of(out), bytes = count * kWidths[type]] {
-    PMPI_Allgather(from, bytes, MPI_BYTE, to, bytes, MPI_BYTE, comm->mpi);
-  });
+  return gather(comm, bytes_of(in), bytes_of(out), count * kWidths[type]);
 }
 
 int ncclSend(const void* in, std::size_t count, int type, int peer, Comm* comm, void*) {
-  return later([=, data = bytes_of(in)] {
-    PMPI_Isend(data, count * kWidths[type], MPI_BYTE, peer, 0, comm->mpi, &pending.emplace_back());
-  });
+  return send(comm, peer, bytes_of(in), count * kWidths[type]);
 }
 
 int ncclRecv(void* out, std::size_t count, int type, int peer, Comm* comm, void*) {
-  return later([=, data = bytes_of(out)] {
-    PMPI_Irecv(data, count * kWidths[type], MPI_BYTE, peer, 0, comm->mpi, &pending.emplace_back());
-  });
+  return receive(comm, peer, bytes_of(out), count * kWidths[type]);
 }
 }

@@ -20,7 +20,7 @@ MPIJAX_NCCL_FUNCTIONS(CHECK_NCCL)
 static_assert(std::is_same_v<CUstream, CUstream_st*> && sizeof(CUuuid) == sizeof(Uuid));
 static_assert(cuda::kPortable == CU_MEMHOSTALLOC_PORTABLE &&
               cuda::kWithoutTiming == CU_EVENT_DISABLE_TIMING);
-static_assert(CUDA_SUCCESS == 0 && ncclSuccess == 0);
+static_assert(CUDA_SUCCESS == 0 && ncclSuccess == 0 && cuda::kNotReady == CUDA_ERROR_NOT_READY);
 
 #define SAME(name) static_assert(int{nccl::k##name} == int{nccl##name});
 SAME(Int8)
