@@ -16,13 +16,13 @@ ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
 .PHONY: demo docs lint bench bench-calls bench-sharded bench-hosts soak on-gpu
-.PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu
+.PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
 
 test: $(VENV)/with-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(ARGS)
 
 test-compat: $(VENV)/with-test $(VENV)/mpi4jax
 	$(BIN)/pytest -q tests/test_compat.py
@@ -76,6 +76,13 @@ on-gpu: $(VENV)/with-test $(VENV)/with-$(CUDA)
 	TEST_GPU_TRANSPORT=staged $(GPU_TESTS)
 	TEST_GPU_TRANSPORT=auto CUDA_VISIBLE_DEVICES=0 $(GPU_TESTS)
 	$(ON_TWO_RANKS) python benchmarks/run.py --no-gloo --only allreduce fused allgather alltoall shift
+
+# .ci/check-gpu on the doubles, in an environment like a compute node's: no mpijax, and no index.
+rehearse-gpu: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)-node
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-node \
+	  "$(JAX)" $(MPI) mpi4py nanobind cmake pytest
+	PATH=$(abspath $(VENV)-node/bin):$$PATH PIP_NO_INDEX=1 UV_OFFLINE=1 REHEARSE=1 .ci/check-gpu
 
 OPERATIONS ?= 1000000
 RANKS ?= 2 3 4 8

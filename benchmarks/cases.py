@@ -160,6 +160,25 @@ def overlap() -> Cases:
         )
 
 
+def through_the_host() -> Cases:
+    """For a GPU: beside a copy to the host, mpi4py's allreduce, and a copy back."""
+
+    def by_hand(x: Any) -> Any:
+        on_host = np.array(x)
+        WORLD.Allreduce(MPI.IN_PLACE, on_host)
+        return jax.device_put(on_host)
+
+    for size in FEW_SIZES:
+        x, calls = jax.device_put(payload(size)), (mpijax.jit(mpijax.allreduce), by_hand)
+        yield (
+            name_size(size),
+            {
+                name: from_python(call, x)
+                for name, call in zip(("mpijax", "by hand"), calls, strict=True)
+            },
+        )
+
+
 def exact() -> Cases:
     x = np.random.default_rng(RANK).normal(size=10**6)
     sums = {"mpijax": functools.partial(mpijax.sum, exact=True), "plain sum": mpijax.sum}
@@ -217,6 +236,7 @@ GROUPS: dict[str, Callable[[], Cases]] = {
         if name != "sendrecv"
     },
     "overlap": overlap,
+    "host": through_the_host,
     "exact": exact,
     "profile": profiled,
     "python": python,

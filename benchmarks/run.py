@@ -6,6 +6,7 @@ It writes results.md and results.png. mpi4jax is left out if it is not installed
 """
 
 import argparse
+import importlib.util
 import statistics
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def main() -> None:
         print(lines[-1])
         args.output.mkdir(parents=True, exist_ok=True)
         (args.output / "results.md").write_text("\n".join(lines) + "\n")
-        if "allreduce" in results:
+        if "allreduce" in results and importlib.util.find_spec("matplotlib"):
             plot(results["allreduce"], title, args.output / "results.png")
 
 
