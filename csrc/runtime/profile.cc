@@ -21,8 +21,10 @@ Clock::time_point epoch_began;
 Tally& tally_of(const Call& call) {
   const std::string_view function =
       call.function.empty() ? call.what.substr(0, call.what.find('(')) : call.function;
+  static Tally* latest = nullptr;
+  if (latest && latest->site == call.site && latest->function == function) return *latest;
   if (const auto found = by_key.find({call.site, function}); found != by_key.end())
-    return *found->second;
+    return *(latest = found->second);
   Tally& tally = all.emplace_back();
   tally.site = call.site;
   tally.function = function;

@@ -40,6 +40,7 @@ bool Steps::meet_in_tree(std::uint64_t signature) {
 
 // Every rank learns of any difference, so all of them come here.
 void Steps::report_mismatch(const Call& call) {
+  swaps_ = step_;  // the calls may have differed in size
   write_account(call, {begin(kAccountBytes), kAccountBytes});
   publish_and_wait(0);
   std::vector<const std::byte*> accounts;

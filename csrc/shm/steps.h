@@ -14,7 +14,8 @@ namespace mpijax::shm {
 // finish step k + 1, so nobody still reads what it wrote in step k.
 //
 // Two ranks swap slots instead, so that each writes the lines it has just read and still holds in
-// its cache. That is twice as fast between cores that share no cache.
+// its cache. That is twice as fast between cores that share no cache. Larger payloads swap by a
+// count of their own, which a tiny step between two of them does not upset.
 //
 // On a large node the flags go up a tree, and all ranks wait for its root's.
 class Steps {
@@ -35,8 +36,10 @@ class Steps {
   std::byte* begin(std::size_t bytes) {
     ++step_;
     // A tiny payload arrives with the flag. A larger one keeps off the line that others poll.
-    payload_ = bytes <= 64 - sizeof(Header) ? sizeof(Header) : 128;
-    return slot(rank_) + payload_;
+    const bool is_tiny = bytes <= 64 - sizeof(Header);
+    payload_ = is_tiny ? sizeof(Header) : 128;
+    payload_turn_ = is_tiny || size() != 2 ? step_ : ++swaps_;
+    return from(rank_);
   }
 
   // Publishes this rank's slot and waits for the others. Throws on all ranks if their calls differ.
@@ -46,7 +49,7 @@ class Steps {
 
   // What `rank` wrote in this step. A part that only this rank reads may be overwritten with an
   // answer, which its owner can read after the next step (not with two ranks).
-  std::byte* from(int rank) const { return slot(rank) + payload_; }
+  std::byte* from(int rank) const { return slot(rank, payload_turn_) + payload_; }
 
  private:
   struct Header {
@@ -55,12 +58,12 @@ class Steps {
   };
   static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
-  std::byte* slot(int rank) const {
-    const std::size_t turn = step_ & 1;
+  std::byte* slot(int rank, std::uint64_t count) const {
+    const std::size_t turn = count & 1;
     if (size() == 2) return memory_ + (rank ^ turn) * kBytesPerRank;
     return memory_ + rank * kBytesPerRank + turn * kSlotBytes;
   }
-  Header& header(int rank) const { return *reinterpret_cast<Header*>(slot(rank)); }
+  Header& header(int rank) const { return *reinterpret_cast<Header*>(slot(rank, step_)); }
 
   static constexpr int kChildren = 8;
   // Set in `step` if the signatures in this rank's subtree differ.
@@ -74,7 +77,7 @@ class Steps {
   std::byte* memory_;
   int rank_;
   std::vector<int> labels_;
-  std::uint64_t step_ = 0;
+  std::uint64_t step_ = 0, swaps_ = 0, payload_turn_ = 0;
   std::size_t payload_ = 0;
 };
 
