@@ -19,7 +19,7 @@ from ._runtime import checks
 from ._runtime.mpi import MPI
 from .collectives import root_operand
 from .comm import Comm, CommLike, resolve
-from .partitions import Partition
+from .partitions import part_of
 from .ragged import gatherv, scatterv
 
 Shape = tuple[int, ...]
@@ -44,10 +44,6 @@ def _ranks_along_axes(shape: Any, size: int) -> Shape:
             "number of axes, and leave the rest to mpijax."
         )
     return counts
-
-
-def _part(length: int, parts: int, index: int) -> slice:
-    return Partition(length, parts, index).slice
 
 
 def _lengths(block: Sequence[slice]) -> Shape:
@@ -109,7 +105,7 @@ class Grid:
     def _blocks(self, lengths: Shape) -> list[tuple[slice, ...]]:
         """By rank."""
         along = [
-            [_part(n, parts, i) for i in range(parts)]
+            [part_of(n, parts, i) for i in range(parts)]
             for n, parts in zip(lengths, self.shape, strict=True)
         ]
         return list(itertools.product(*along))
@@ -121,7 +117,7 @@ class Grid:
     def slices(self, global_shape: Sequence[int]) -> tuple[slice, ...]:
         """This rank's block of an array, along the grid's axes. Lengths differ by at most one."""
         lengths = self._checked_shape(global_shape, "global_shape")
-        return tuple(map(_part, lengths, self.shape, self.coords))
+        return tuple(map(part_of, lengths, self.shape, self.coords))
 
     def exchange(self, x: PyTree, width: int | Sequence[int] = 1) -> PyTree:
         """Fills the ghost cells of ``x`` from the neighbours, corners too, in one call in place.

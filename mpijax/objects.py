@@ -70,6 +70,10 @@ def _load(pickled: Any) -> Any:
         raise
 
 
+def everyones(what: str, obj: Any, comm: Comm) -> list[Any]:
+    return [*map(_load, _exchange(what, obj, True, None, comm))]
+
+
 @collective
 def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> Any:
     """Gives every rank a copy of the root's ``obj``, of any size. Collective and eager.
@@ -83,7 +87,7 @@ def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> An
 @collective
 def allgather_object(obj: Any, *, comm: CommLike = None) -> list[Any]:
     """Gives every rank a list of all ranks' ``obj``. Otherwise like ``bcast_object``."""
-    return [*map(_load, _exchange("allgather_object()", obj, True, None, resolve(comm)))]
+    return everyones("allgather_object()", obj, resolve(comm))
 
 
 @collective

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ._runtime import queue
 from ._runtime.tallies import Profile, ProfileRow, Recording
 from .comm import CommLike, resolve
-from .objects import allgather_object
+from .objects import everyones
 
 __all__ = ["Profile", "ProfileRow", "profile"]
 
@@ -27,4 +27,4 @@ def profile(*, comm: CommLike = None) -> Iterator[Profile]:
             queue.settle()
         finally:
             own = recording.stop()
-    result._fill(allgather_object(own, comm=comm))
+    result._fill(everyones("profile(at its end)", own, comm))

@@ -33,7 +33,8 @@ def _keys_of(key: Array, part: Partition) -> Array:
 def item_keys(key: Array, part: Partition, *, comm: CommLike = None) -> Array:
     """A key for each of this rank's items, which depends on ``key`` and its global index alone.
 
-    So a chain draws the same numbers on any number of ranks. It sends nothing.
+    So a chain draws the same numbers on any number of ranks. That holds for JAX's default
+    generator; the ``rbg`` kinds depend on the batch. It sends nothing.
     """
     if not isinstance(part, Partition):
         raise TypeError(f"mpijax: part must come from mpijax.partition(n), and not be {part!r}")

@@ -80,6 +80,9 @@ def test_running_chains_equal_chain_stats_as_far_as_they_can():
     for name in ("mean", "variance", "count", "r_hat"):
         assert_close(getattr(found, name), getattr(expected, name), 1e-10)
     assert_close(found.ess / expected.ess, np.ones(3), 2 * 40 / 2048)
+    endless = np.where(np.arange(8)[:, None] == 1, [0, np.inf, np.nan], x[:, :8].real)
+    means = follow(endless, [4], 2).stats().mean
+    assert np.isfinite(means[0]) and means[1] == np.inf and np.isnan(means[2])
     short = follow(x[:, :2], [1], 40).stats()
     assert_close(short, mpijax.stats.chain_stats(x[:, :2]), 1e-10)
 

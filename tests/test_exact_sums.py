@@ -63,6 +63,8 @@ def test_axes_masks_complex_numbers_and_integers():
     tree = {"n": np.arange(9), "x": np.array([1e30, 1, -1e30] * 3), "h": np.ones(9, jnp.bfloat16)}
     found = mpijax.sum(jax.tree.map(uneven, tree), exact=True)
     assert_identical(found, {"n": np.int64(36), "x": np.float64(3), "h": jnp.bfloat16(9)})
+    for large in (np.array([2**24 + 1, -(2**24)], "int32"), np.array([-(2**62), 2**62 + 1])):
+        assert mpijax.mean(uneven(large), exact=True) == 0.5
     assert collectives_in(lambda x: mpijax.mean(x, exact=True), tree) == ["exact_sum"]
     with pytest.raises(TypeError, match="exact must be True or False"):
         mpijax.sum(1.0, exact="yes")

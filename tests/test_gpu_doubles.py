@@ -165,7 +165,9 @@ def test_no_wait_on_the_stream_is_blind(tmp_path):
             with pytest.raises(RuntimeError, match="rank 1 exited without making"):
                 mpijax.recv(0, 1)
     """
-    log = job(tmp_path, "nccl", source, shm=0).succeeded().stderr
+    # As between nodes, the receiver cannot fetch the message by itself.
+    apart = {"shm": 0, "MPIR_CVAR_CH4_CMA_ENABLE": 0, "OMPI_MCA_smsc": "^cma"}
+    log = job(tmp_path, "nccl", source, **apart).succeeded().stderr
     assert log.count("NCCL failed to start, so calls on GPUs go through the host") == 1
 
 

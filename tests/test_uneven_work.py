@@ -1,6 +1,7 @@
 """Partitions, gathers without counts, Python objects, and models with functions in them."""
 
 import dataclasses
+import functools
 import pickle
 
 import jax
@@ -22,6 +23,7 @@ def test_partitions_and_keys_do_not_depend_on_the_ranks():
         assert part == mpijax.partition(n) and len({part, mpijax.partition(n)}) == 1
         alone = mpijax.random.item_keys(key, mpijax.partition(9, comm=MPI.COMM_SELF))
         assert (jax.jit(mpijax.random.item_keys)(key, part) == alone[part.slice]).all()
+    assert mpijax.bcast_object(part).slice == part.slice
     others = [*jax.random.split(key, 9), mpijax.random.rank_key(key)]
     assert len({tuple(jax.random.key_data(k).tolist()) for k in [*alone, *others]}) == 19
     with pytest.raises(ValueError, match="n=-1 is out of range"):
@@ -96,7 +98,7 @@ def test_objects_of_any_size_pass_a_receive_from_anyone():
 
 @on_ranks(shm(2))
 def test_misused_objects_are_errors():
-    for x in ("text", Settings("a")):
+    for x in ("text", Settings("a"), functools.partial(jnp.add, jnp.ones(2))):
         with pytest.raises(TypeError, match="mpijax.bcast_object"):
             mpijax.bcast({"x": x, "f": jnp.tanh})
     with pytest.raises(RuntimeError, match=r"bcast_object\(\) cannot run under"):

@@ -11,7 +11,10 @@ from .leaves import PyTree
 
 def is_function(leaf: Any) -> bool:
     """Other callable objects may hold data, which must not stay behind in silence."""
-    return callable(leaf) and (hasattr(leaf, "__name__") or isinstance(leaf, functools.partial))
+    if isinstance(leaf, functools.partial):
+        bound = jax.tree.leaves((leaf.args, leaf.keywords))
+        return is_function(leaf.func) and not any(hasattr(value, "shape") for value in bound)
+    return callable(leaf) and hasattr(leaf, "__name__")
 
 
 class Passengers:

@@ -1,6 +1,7 @@
 """Sums and means whose bits do not depend on how the samples are split."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +14,39 @@ from .._runtime.communicator import CommLike
 from .samples import Samples, axis_remark
 
 
-def _as_rows(s: Samples, x: Array) -> Array:
+def _as_floats(x: Array, dtype: Any) -> list[Array]:
+    """Terms that add up to the integers, each of which is exact even in float32."""
+    *lower, top = range(0, 8 * x.dtype.itemsize, 16)
+    digits = [(x >> shift & 0xFFFF, shift) for shift in lower] + [(x >> top, top)]
+    return [digit.astype(dtype) * 2.0**shift for digit, shift in digits]
+
+
+def _as_rows(s: Samples) -> Array:
     """The reduced axes as one, in front. A complex number's parts lie along a last axis."""
-    x = jnp.moveaxis(s.masked(x, jnp.zeros((), x.dtype)), s.axes, range(len(s.axes)))
+    x = jnp.moveaxis(s.masked(s.x, jnp.zeros((), s.x.dtype)), s.axes, range(len(s.axes)))
     x = x.reshape(math.prod(x.shape[: len(s.axes)]), *x.shape[len(s.axes) :])
-    if not jnp.iscomplexobj(x):
+    if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
+        return lax.concatenate(_as_floats(x, float_dtype(x.dtype)), 0)
+    if not jnp.iscomplexobj(x := widened(x)):
         return x
     return lax.concatenate([lax.expand_dims(part, [x.ndim]) for part in (x.real, x.imag)], x.ndim)
 
 
 def _count_rows(s: Samples, like: Array) -> Array:
     """Floats that add up to the number of samples, exactly even in float32."""
-    words = s.count().words
-    low, high = words[..., 0], words[..., 1]
-    parts = [(low & 0xFFFF, 1), (low >> 16, 2.0**16), (high, 2.0**32)]
-    rows = jnp.stack([part.astype(like.dtype) * unit for part, unit in parts])
+    low, high = jnp.unstack(s.count().words, axis=-1)
+    rows = jnp.stack([*_as_floats(low, like.dtype), high.astype(like.dtype) * 2.0**32])
     rows = lax.expand_dims(rows, range(rows.ndim, like.ndim))
     return jnp.broadcast_to(rows, (len(rows), *like.shape[1:]))
 
 
 def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
-    """The "sum" or the "mean" of each leaf of floats, in one collective."""
+    """The "sum" or the "mean" of each leaf, as floats, in one collective."""
     found, structure = jax.tree.flatten_with_path(samples)
     averages = name == "mean"
     labels, operands = [], []
     for path, s in found:
-        operands.append(rows := _as_rows(s, widened(s.x)))
+        operands.append(rows := _as_rows(s))
         operands += [_count_rows(s, rows)] if averages else []
         labels += [label(path), "count"][: 1 + averages]
     plan = plan_for(name, comm, Exact(averages), labels=tuple(labels), remark=axis_remark(samples))

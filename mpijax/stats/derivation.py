@@ -37,9 +37,9 @@ def derived(
 ) -> PyTree:
     """``f`` of the means of ``x``, whose leaves are (chains, draws, ...), with its error.
 
-    ``f`` gets one argument, a pytree like ``x``, and must be differentiable. The error is by the
-    delta method, and counts autocorrelation and the correlations between the leaves. Gives a
-    ``DerivedStats`` at each leaf of ``f``'s result, in two collectives.
+    ``f`` gets one argument, a pytree like ``x``, must work under ``jax.jvp``, and must not
+    communicate. The error is by the delta method, and counts autocorrelation and the correlations
+    between the leaves. Gives a ``DerivedStats`` at each leaf of ``f``'s result, in two collectives.
     """
     if not callable(f):
         raise TypeError(f"mpijax: f must be a function of the means, not {type(f).__name__}")

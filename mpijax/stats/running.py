@@ -44,6 +44,7 @@ class _Track(NamedTuple):
     last: Array
     blocks: Array  # (chains, _BLOCKS, ...): sums of consecutive draws, to split a chain by
     products: Array  # (lags, ...): of the draws at each lag, summed over the chains too
+    unbounded: Array  # like ``centre``: the sum of the draws that are not finite
 
     @staticmethod
     def empty(x: Array, max_lag: int) -> "_Track":
@@ -52,7 +53,9 @@ class _Track(NamedTuple):
 
         exponent = jnp.full(x.shape[2:], lowest_exponent(x.dtype), jnp.int32)
         products = jnp.zeros((max_lag + 1, *x.shape[2:]), x.real.dtype)
-        return _Track(zeros(1), exponent, zeros(max_lag), zeros(max_lag), zeros(_BLOCKS), products)
+        return _Track(
+            zeros(1), exponent, zeros(max_lag), zeros(max_lag), zeros(_BLOCKS), products, zeros(1)
+        )
 
     def _edge(self, x: Array, draws: Array) -> Array:
         """Draws that are counted from one end of the chains, as they are summed."""
@@ -83,7 +86,7 @@ class _Track(NamedTuple):
         exponent = jnp.maximum(self.exponent, exponent_of(jnp.max(sizes, (0, 1), initial=0)))
         gap = self.exponent - exponent
         blocks, products = scaled(self.blocks, gap), scaled(self.products, 2 * gap)
-        rescaled = _Track(old, exponent, self.first, self.last, blocks, products)
+        rescaled = self._replace(centre=old, exponent=exponent, blocks=blocks, products=products)
         return rescaled._moved(draws, scaled(centre - old, -exponent))._replace(centre=centre)
 
     @jax.jit
@@ -104,13 +107,18 @@ class _Track(NamedTuple):
         first = jnp.where(_along_draws(places < 0, x), self.first, x[:, places.clip(0, more - 1)])
         last = lax.slice_in_dim(lax.concatenate([self.last, x], 1), more, None, axis=1)
         return track._replace(
-            first=first, last=last, blocks=blocks, products=track.products + products
+            first=first,
+            last=last,
+            blocks=blocks,
+            products=track.products + products,
+            unbounded=self.unbounded + jnp.where(jnp.isfinite(x), 0, x).sum(1, keepdims=True),
         )
 
     def summary(self, draws: Array) -> Any:
         """For ``Mixing.of``: of the whole chains, and of their halves."""
         step = self._sum() / draws
         centred, mean = self._moved(draws, step), self.centre + scaled(step, self.exponent)
+        mean = jnp.where(self.unbounded == 0, mean, self.unbounded)
         products, exponent = centred.products / draws, 2 * self.exponent
         whole = Spread(lax.squeeze(mean, [1]), (0,)), ScaledSum(products[:1], exponent)
 
@@ -141,8 +149,12 @@ def _finish(draws: Array, count: Array, whole: Any, halves: Any) -> ChainStats:
     return ChainStats(mean, variance, error, total / ess, ess, r_hat, count)
 
 
+def _is_track(node: Any) -> bool:
+    return isinstance(node, _Track)
+
+
 def _each(function: Any, *trees: PyTree) -> PyTree:
-    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, _Track))
+    return jax.tree.map(function, *trees, is_leaf=_is_track)
 
 
 def _as_draws(x: PyTree) -> tuple[PyTree, tuple[int, int]]:
@@ -206,8 +218,13 @@ class RunningChains:
         draws = self._draws
         summaries = _each(lambda track: track.summary(draws), self._tracks)
         count = BoundedCount(self._count.words, BoundedCount.of(0).limit)
+        lags = {len(t.products) - 1 for t in jax.tree.leaves(self._tracks, is_leaf=_is_track)}
         count, merged = merge(
-            "RunningChains.stats", comm, (count, summaries), agreed=("the number of draws", draws)
+            "RunningChains.stats",
+            comm,
+            (count, summaries),
+            f"max_lag={min(lags)}",
+            agreed=("the number of draws", draws),
         )
         return _each(lambda _, m: _finish(draws, count.as_integer(), *m), self._tracks, merged)
 
