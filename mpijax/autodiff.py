@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import valid_jaxtype
 
 from ._arrays.float0 import is_float0
 from ._arrays.leaves import PyTree, is_inexact, label
@@ -48,8 +49,13 @@ def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
 
 def _constants_in(argument: PyTree, allow_int: bool) -> Passengers:
     """An argument that is one leaf stays, so that JAX says what is wrong with it."""
-    numbers = (*_ARRAYS, float, complex, *[int] * allow_int)
-    return Passengers(argument, lambda leaf: leaf is not argument and not isinstance(leaf, numbers))
+
+    def is_constant(leaf: Any) -> bool:
+        if isinstance(leaf, int):
+            return not allow_int
+        return not isinstance(leaf, _ARRAYS) and not valid_jaxtype(leaf)
+
+    return Passengers(argument, lambda leaf: leaf is not argument and is_constant(leaf))
 
 
 def _flags(replicated: Any, count: int) -> list[bool]:

@@ -42,18 +42,23 @@ class Step:
 
 def on_ranks(ranks, *arguments, bound=False):
     options = ["--oversubscribe"] * IS_OPEN_MPI + ["--bind-to", "core" if bound else "none"]
-    return ["mpiexec", *options, "-n", str(ranks), sys.executable, *arguments]
-
-
-def on_gpus(ranks, *arguments):
-    return on_ranks(ranks, "-m", "harness.start_on_gpu", *arguments)
+    return [
+        "mpiexec",
+        *options,
+        "-n",
+        str(ranks),
+        sys.executable,
+        "-m",
+        "harness.start_on_gpu",
+        *arguments,
+    ]
 
 
 def operations(name, ranks, route, features="nccl", skipped="", **variables):
     options = ["-q", "-x", "-p", "no:cacheprovider", "--noconftest", "tests/on_gpu.py"]
     options += ["-k", "gradients" if ranks == 1 else "operations"] * REHEARSES
     variables |= {"MPIJAX_GPU_TRANSPORT": route, "FEATURES": features}
-    command = on_gpus(ranks, "-m", "pytest", *options)
+    command = on_ranks(ranks, "-m", "pytest", *options)
     return Step(name, command, variables, ("pytest",), skipped)
 
 
@@ -65,7 +70,7 @@ def steps(routes):
     """The most telling first. ``routes()`` gives what the self-check has found."""
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     yield Step(
-        "self-check", on_gpus(2, "-m", "mpijax"), {"FEATURES": "nccl aware"}, shown=r"^\w[\w ]*: "
+        "self-check", on_ranks(2, "-m", "mpijax"), {"FEATURES": "nccl aware"}, shown=r"^\w[\w ]*: "
     )
 
     def lacking(route):
@@ -82,14 +87,17 @@ def steps(routes):
     )
     yield operations("one rank, mpi", 1, "mpi", "aware", lacking("mpi"))
     yield operations("unified memory", 2, "auto", "nccl unified", **UNIFIED)
-    vmc = on_gpus(2, "examples/vmc_ising.py", "--steps", "2" if REHEARSES else "100")
+    vmc = on_ranks(2, "examples/vmc_ising.py", "--steps", "2" if REHEARSES else "100")
     yield Step("the VMC example", vmc, {"FEATURES": "nccl"}, shown="^energy")
-    beside = on_gpus(2, *benchmark("--only", "host"))
+    beside = on_ranks(2, *benchmark("--only", "host"))
     yield Step("beside a copy through the host", beside, {"FEATURES": "nccl"}, shown=r"^\|")
     for ranks in (2,) if REHEARSES else (4, 8, 16):
         command = on_ranks(ranks, *benchmark("--only", "allreduce"), bound=True)
         skipped = f"it needs {ranks} cores" * (ranks > CORES)
-        name, on_cpu = f"shared memory on {ranks} ranks", {"JAX_PLATFORMS": "cpu"}
+        name, on_cpu = (
+            f"shared memory on {ranks} ranks",
+            {"JAX_PLATFORMS": "cpu", "FEATURES": "no gpu"},
+        )
         yield Step(name, command, on_cpu, skipped=skipped, shown=r"^\|")
 
 

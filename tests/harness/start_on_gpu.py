@@ -6,6 +6,10 @@ import sys
 
 
 def start():
+    # The import hook of an editable install would win over the copy that has just been built.
+    sys.meta_path[:] = [hook for hook in sys.meta_path if "mpijax" not in type(hook).__module__]
+    if os.environ["FEATURES"] == "no gpu":
+        return
     if os.environ.get("REHEARSE", "0") in ("", "0"):
         os.environ["JAX_PLATFORMS"] = "cuda,cpu"  # so that JAX cannot fall back in silence
         import mpijax
