@@ -78,12 +78,11 @@ def test_a_run_that_is_stopped_killed_and_resumed_on_three_ranks_is_the_same_run
     def arguments(folder, steps=1000, every=1000):
         return [EXAMPLE, "--checkpoints", folder, "--steps", steps, "--every", every]
 
-    job = start(2, arguments(broken), limit=200)
-    while "E = " not in (line := job.stderr.readline()):
-        assert line, "it took no step"
+    job = start(2, arguments(broken, every=10), limit=200)
+    wait_until(lambda: saved_steps(broken), job)
     os.kill(max(rank_processes(broken)), signal.SIGTERM)
     (stopped,) = re.findall(r"stopped after step (\d+)", finish(job).succeeded().stdout)
-    assert saved_steps(broken) == [int(stopped)]
+    assert saved_steps(broken) == sorted({10, int(stopped)})
 
     job = start(2, arguments(broken, every=1), limit=200)
     wait_until(lambda: any(broken.glob("*tmp*/*/*")), job)  # it is writing a checkpoint

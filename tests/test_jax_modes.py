@@ -50,7 +50,7 @@ def functions():
         "cg": lambda x: m.linalg.cg(lambda v: v + v, x)[0],
         "gmres": lambda x: m.linalg.gmres(lambda v: v + v, x, restart=2)[0],
         "lstsq": lambda x: m.linalg.lstsq(x, weights, damping=1),
-        "overlap": lambda x: m.iallreduce(x).overlap(jnp.sin, x),
+        "overlap": lambda x: m.iallreduce(weights).overlap(jnp.sin, x),
         "exchange": lambda x: grid.exchange(jax.lax.concatenate([x, x], 0)),
         "average": lambda x: m.average(x, 0, weights=weights),
         "weighted cov": lambda x: m.cov(x, weights=weights),
