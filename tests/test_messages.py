@@ -1,5 +1,6 @@
 """Point-to-point calls and requests."""
 
+import resource
 import time
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 from harness.jobs import chunked, mpi, on_ranks, shm
 from harness.launch import run, write_script
+from harness.pool import Job
 from harness.ranks import MPI, assert_close, assert_identical, compilations, everyones, mpijax, own
-from harness.threads import sleeps
 from jax import lax
 
 on_two = on_ranks(shm(2))
@@ -241,13 +242,14 @@ def test_exit_delivers_a_last_send_and_reports_a_forgotten_request(tmp_path):
     assert "rank 0 never waited for irecv(float32[3]) at job.py:8" in outcome.stderr
 
 
-@on_ranks(shm(2))
+# Without the progress thread, whose naps and whose hold on MPI's lock would count as sleeps.
+@on_ranks([Job("shm-serialized", 2, (("MPI4PY_RC_THREAD_LEVEL", "serialized"),))])
 def test_a_wait_keeps_polling_while_a_large_message_is_in_flight():
     def sleeps_in_a_late_barrier():
         time.sleep(0.4 * mpijax.rank())
-        before = sleeps(of_progress_thread=False)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
         mpijax.barrier()
-        return sleeps(of_progress_thread=False) - before
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
 
     x = jnp.ones(2**20)
     mpijax.barrier()

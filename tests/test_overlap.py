@@ -1,6 +1,7 @@
 """What goes on while a rank is busy elsewhere. Files tell how far the other ranks have come."""
 
 import contextlib
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +13,6 @@ import pytest
 from harness.jobs import hosts, mpi, nodes, on_ranks, shm
 from harness.launch import run, write_script
 from harness.ranks import MPI, assert_close, everyones, mpijax, own
-from harness.threads import sleeps
 
 
 @contextlib.contextmanager
@@ -94,11 +94,17 @@ def test_overlap_under_transformations():
 
 @on_ranks(shm(2))
 def test_the_progress_thread_runs_only_while_something_is_outstanding():
+    def wakings():
+        tasks = Path("/proc/self/task").iterdir()
+        (ours,) = [t for t in tasks if (t / "comm").read_text() == "mpijax-progress\n"]
+        status = (ours / "status").read_text()
+        return int(re.search(r"\svoluntary_ctxt_switches:\s+(\d+)", status)[1])
+
     def wakings_in_a_while():
         time.sleep(0.2)
-        before = sleeps(of_progress_thread=True)
+        before = wakings()
         time.sleep(0.2)
-        return sleeps(of_progress_thread=True) - before
+        return wakings() - before
 
     request = mpijax.irecv(0, mpijax.rank())
     assert wakings_in_a_while() > 0
