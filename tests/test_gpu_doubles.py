@@ -144,7 +144,7 @@ def test_no_wait_on_the_stream_is_blind(tmp_path):
             assert call(1) > 0
 
         if rank == 0:
-            with pytest.raises(RuntimeError, match="allreduce.* timed out after 1.5 s in NCCL"):
+            with pytest.raises(RuntimeError, match="timed out after 1.[5-9] s in NCCL's allreduce"):
                 mpijax.allreduce(1)
         mpijax.config.timeout = None
         MPI.COMM_WORLD.Barrier()
@@ -169,6 +169,43 @@ def test_no_wait_on_the_stream_is_blind(tmp_path):
     apart = {"shm": 0, "MPIR_CVAR_CH4_CMA_ENABLE": 0, "OMPI_MCA_smsc": "^cma"}
     log = job(tmp_path, "nccl", source, **apart).succeeded().stderr
     assert log.count("NCCL failed to start, so calls on GPUs go through the host") == 1
+
+
+def test_nccl_work_whose_partner_never_comes_is_reported_and_ends(tmp_path):
+    source = """
+        import pytest, time
+        from mpi4py import MPI
+        rank, total = mpijax.rank(), mpijax.jit(mpijax.allreduce)
+        assert total(1) == 2
+        mpijax.config.warn_after = 0.3
+        time.sleep(1.5 * rank)
+        assert total(2) == 4
+        mpijax.config.warn_after = 60
+
+        with pytest.raises(Exception, match=["out of step: rank 1 has", "op"][rank]):
+            mpijax.allreduce(1, ["sum", "no such op"][rank])
+        mpijax.recover()
+        assert total(3) == 6
+
+        if rank == 0:
+            total(4).block_until_ready()  # which cannot raise, so the job must fail instead
+    """
+    result = job(tmp_path, "nccl", source, shm=0)
+    assert re.search(r"rank 0 has waited .* in NCCL's allreduce.*for rank 1", result.stderr)
+    assert re.search("NCCL's allreduce.* rank 1 exited without making", result.stderr)
+    assert "rank 0 may have used the results of a GPU call" in result.stderr
+    assert result.status == 1
+
+
+def test_the_watchdog_outlives_the_gpus_context(tmp_path):
+    source = """
+        import time
+        doubles.knob("hold events").value = 1
+        assert mpijax.allreduce(1) == 2
+        doubles.knob("context is gone").value = 1
+        time.sleep(0.5)
+    """
+    job(tmp_path, "nccl", source).succeeded()
 
 
 @on_ranks(fake_gpu("staged", "nccl"))

@@ -31,7 +31,7 @@ bool is_ready(const Symbol<Handle>& query, Handle handle) {
 }
 
 // Polling keeps MPI moving, and lets the watchdog stop the call. The rank's own kernels may take
-// any time, so this wait is not timed; NCCL's work on the stream is, by patrol_nccl.
+// any time, so this wait is not timed; the watchdog times NCCL's work on the stream.
 template <class IsReady>
 void wait_on_stream(IsReady is_ready) {
   const struct Untimed {
@@ -150,7 +150,7 @@ void Mark::wait() const {
 
 bool Mark::is_reached() const {
   if (!event_) return true;
-  call(cuCtxPushCurrent_v2, context_);
+  if (cuCtxPushCurrent_v2.address(context_) != 0) return true;  // its work has gone with it
   const int code = cuEventQuery.address(event_);
   CUctx_st* popped = nullptr;
   cuCtxPopCurrent_v2.address(&popped);

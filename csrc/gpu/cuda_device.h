@@ -45,7 +45,7 @@ class Mark {
   ~Mark();
   void set();
   void wait() const;
-  // On any thread.
+  // On any thread. It never throws.
   bool is_reached() const;
 
  private:

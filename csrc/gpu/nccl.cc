@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -56,22 +55,21 @@ std::optional<Reduction> reduction_for(const Kernel& kernel) {
   return Reduction{type, op == kMax ? nccl::kMax : nccl::kMin};
 }
 
-using Clock = std::chrono::steady_clock;
-
 class Nccl;
 // Never destroyed, since the watchdog patrols until the end.
 auto& mutex = *new std::mutex;
 auto& communicators = *new std::set<Nccl*>;
 auto& untold_failure = *new std::optional<std::string>;
 std::atomic<bool> is_kept{false};
+std::uint64_t calls_queued = 0;
 
 // A call on the stream, which begins once the rank's own earlier kernels have run.
 struct Queued {
-  explicit Queued(const Collective& c)
-      : begun(*c.device), ended(*c.device), call(text(c.call->what, " at ", c.call->site)) {}
+  explicit Queued(const Device& device) : begun(device), ended(device) {
+    call.entry.call.insert(0, "NCCL's ");
+  }
   Mark begun, ended;
-  std::string call;
-  std::optional<Clock::time_point> since;
+  RunningCall call{++calls_queued, journal::current(), journal::state.turn};
 };
 
 class Nccl : public DeviceTransport {
@@ -103,7 +101,7 @@ class Nccl : public DeviceTransport {
       const std::lock_guard lock(mutex);
       patrol();
       if (!comm_) throw Error(failure_);
-      queued_.emplace_back(c).begun.set();
+      queued_.emplace_back(*c.device).begun.set();
       is_enqueuing_ = true;
     }
     // NCCL may block here while it connects, so the watchdog must be free to end the job.
@@ -120,31 +118,29 @@ class Nccl : public DeviceTransport {
     if (failure) throw *failure;
   }
 
-  // Under the mutex. Work that has failed, or whose partner never comes, ends only by an abort.
-  void patrol() {
-    if (is_enqueuing_ || !comm_) return;
+  // These two are called under the mutex. Gives the oldest call that has not ended, if any.
+  const Queued* patrol() {
+    if (is_enqueuing_ || !comm_) return nullptr;
     while (!queued_.empty() && queued_.front().ended.is_reached()) queued_.pop_front();
-    if (queued_.empty()) return;
-    Queued& oldest = queued_.front();
+    if (queued_.empty()) return nullptr;
     int state = 0;
-    if (const int code = ncclCommGetAsyncError.address(comm_, &state); code != 0 || state != 0) {
-      return abort(text(oldest.call, " failed with NCCL error ", code ? code : state,
-                        "; run with NCCL_DEBUG=WARN to see why"));
-    }
-    if (!oldest.since && oldest.begun.is_reached()) oldest.since = Clock::now();
-    if (!oldest.since || settings.timeout <= 0) return;
-    if (std::chrono::duration<double>(Clock::now() - *oldest.since).count() >= settings.timeout)
-      abort(text(oldest.call, " timed out after ", settings.timeout, " s in NCCL"));
+    const int code = ncclCommGetAsyncError.address(comm_, &state);
+    if (code == 0 && state == 0) return &queued_.front();
+    abort(text("on ", name_self(), ", ", queued_.front().call.entry.call,
+               " failed with NCCL error ", code ? code : state,
+               "; run with NCCL_DEBUG=WARN to see why"));
+    return nullptr;
   }
 
- private:
   void abort(const std::string& reason) {
-    failure_ = text("on ", name_self(), ", ", reason, ". Its results, and all since, are invalid.");
+    failure_ =
+        text("a call on the GPU was aborted, so its results and all since are invalid: ", reason);
     say(failure_);  // at once, since the program may use those results before its next call
     untold_failure = failure_;
     ncclCommAbort.address(std::exchange(comm_, nullptr));
   }
 
+ private:
   void enqueue_all(const Collective& c) {
     call(ncclGroupStart);
     try {
@@ -189,9 +185,23 @@ class Nccl : public DeviceTransport {
 
 }  // namespace
 
-void patrol_nccl() {
+std::optional<RunningCall> patrol_nccl() {
   const std::lock_guard lock(mutex);
-  for (Nccl* const nccl : communicators) nccl->patrol();
+  std::optional<RunningCall> oldest;
+  for (Nccl* const nccl : communicators) {
+    const Queued* const next = nccl->patrol();
+    if (next && next->begun.is_reached() && (!oldest || next->call.serial < oldest->serial))
+      oldest = next->call;
+  }
+  return oldest;
+}
+
+void abort_nccl(std::uint64_t serial, const std::string& reason) {
+  const std::lock_guard lock(mutex);
+  for (Nccl* const nccl : communicators) {
+    const Queued* const next = nccl->patrol();
+    if (next && next->call.serial == serial) nccl->abort(reason);
+  }
 }
 
 std::optional<std::string> take_nccl_failure() {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gpu/cuda_device.h"
+#include "journal/journal.h"
 #include "transport/transports.h"
 
 namespace mpijax::gpu {
@@ -31,9 +32,18 @@ DeviceTransportPtr make_aware_mpi(Group group);
 DeviceTransportPtr make_nccl(Group group);
 bool has_nccl();
 
-// For the watchdog: aborts the communicators whose work has failed or timed out.
-void patrol_nccl();
-// Why it has, once.
+// A call that the stream has come to, and has not finished.
+struct RunningCall {
+  std::uint64_t serial;
+  journal::Entry entry;
+  std::uint64_t turn;
+};
+
+// For the watchdog: aborts the communicators whose work has failed, and gives the oldest such call.
+std::optional<RunningCall> patrol_nccl();
+// Work whose partner never comes ends in no other way. Does nothing if the call has ended.
+void abort_nccl(std::uint64_t serial, const std::string& reason);
+// Why a communicator was aborted, once.
 std::optional<std::string> take_nccl_failure();
 // At exit. Destroying a communicator may wait for ranks that do not yet know that this one has
 // left.

@@ -47,14 +47,15 @@ void on_ctrl_c(int signal) {
   python_handler.sa_handler(signal);
 }
 
-// The call in progress, and the ranks of its communicator that it is known to wait for.
+// A call that waits, and the ranks of its communicator that it is known to wait for.
 struct Finding {
-  explicit Finding(int tick);
+  // The one in progress on the host, unless one on a GPU's stream is given.
+  explicit Finding(int tick, const gpu::RunningCall* on_stream = nullptr);
   std::string description() const;
   deadlock::Blockage blockage(double seconds) const;
 
-  journal::Entry entry = journal::current();
-  int peer = journal::state.peer;
+  journal::Entry entry;
+  int peer;
   std::vector<int> others, awaited, gone, ending;
   bool died = false, is_recovering = false;
   std::optional<std::string> excuse;  // of a rank that is out of step
@@ -63,7 +64,10 @@ struct Finding {
   std::string name(const std::vector<int>& ranks) const;
 };
 
-Finding::Finding(int tick) {
+Finding::Finding(int tick, const gpu::RunningCall* on_stream)
+    : entry(on_stream ? on_stream->entry : journal::current()),
+      peer(on_stream ? journal::kAllRanks : journal::state.peer.load()) {
+  const std::uint64_t turn = on_stream ? on_stream->turn : journal::state.turn.load();
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
   const Lockstep& lockstep = comm->lockstep;
@@ -84,9 +88,11 @@ Finding::Finding(int tick) {
     others.push_back(rank);
     const auto report = lockstep.report_on(rank);
     const bool has_died = presence::has_died(world_ranks[rank]);
-    const auto own_excuse =
-        report ? lockstep.excuse(rank, report->standing, is_collective) : std::nullopt;
-    const bool is_behind = report && report->turn < journal::state.turn;
+    const bool is_behind = report && report->turn < turn;
+    // A rank that has queued its part will do it, whatever has happened to its later calls.
+    const auto own_excuse = report && (is_behind || !on_stream)
+                                ? lockstep.excuse(rank, report->standing, is_collective)
+                                : std::nullopt;
     if (is_collective && !is_behind && !has_died && !own_excuse) continue;
     awaited.push_back(rank);
     const bool is_gone = has_died || (report && report->stage >= Stage::kLeft);
@@ -136,75 +142,98 @@ deadlock::Blockage Finding::blockage(double seconds) const {
           .needs_one = to_world(others)};
 }
 
+// One wait, from when it was first seen.
+struct Watched {
+  // Why it is to be given up, if it is. It warns of a long one.
+  std::optional<std::string> judge(const Finding& finding, Clock::time_point now, bool is_timed);
+
+  std::uint64_t serial = 0, waits = 0;
+  Clock::time_point since = {}, all_present_at = {}, none_ending_at = {};
+  int ticks = 0;
+  bool reported = false;
+};
+
+std::optional<std::string> Watched::judge(const Finding& finding, Clock::time_point now,
+                                          bool is_timed) {
+  const double waited = Seconds(now - since).count();
+  const std::string where = text(std::round(waited * 10) / 10, " s ", finding.description());
+  if (finding.gone.empty() && !finding.excuse) all_present_at = now;
+  if (finding.ending.empty()) none_ending_at = now;
+  const Seconds ending_for = now - std::max(since, none_ending_at);
+  const bool may_still_arrive =
+      finding.peer != journal::kAllRanks && now - std::max(since, all_present_at) < kLastMessage;
+
+  if (is_interrupted() && now - since >= kPatience)
+    return text(name_self(), " was interrupted after waiting ", where);
+  if (!finding.gone.empty() && !may_still_arrive) {
+    return text(name_self(), " waits ", finding.description(), ", but ", finding.name(finding.gone),
+                finding.died ? " died" : " exited without making the matching call",
+                ". All ranks must make, and differentiate, the same calls.");
+  }
+  if (finding.excuse && !may_still_arrive) {
+    return text(name_self(), " waits ", finding.description(), ", but the ranks are ",
+                *finding.excuse);
+  }
+  if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
+    return text(name_self(), " waits ", finding.description(), ", but the program on ",
+                finding.name(finding.ending), " ended over ", settings.exit_grace,
+                " s ago. If its threads or exit handlers will make the call, raise "
+                "MPIJAX_EXIT_GRACE.");
+  }
+  if (is_timed && settings.timeout > 0 && waited >= settings.timeout) {
+    return text(name_self(), " timed out after ", where,
+                ". Its last operations:", journal::recent());
+  }
+  if (joining && waited >= kLongJoin && !std::exchange(reported, true)) {
+    say(name_self(), " has waited ", where,
+        ", for the other ranks to start mpijax too. If only some ranks use it, set "
+        "MPIJAX_AUTO_INIT=0 and call mpijax.init(comm) on those. It goes on waiting.");
+  } else if (waited >= settings.warn_after && !std::exchange(reported, true)) {
+    say(name_self(), " has waited ", where,
+        ". It goes on waiting; MPIJAX_TIMEOUT=<seconds> makes this an error.");
+  }
+  return {};
+}
+
 class Watchdog {
  public:
-  void tick() {
+  void watch_host() {
     const auto now = Clock::now();
     const std::uint64_t serial = journal::state.serial, waits = journal::state.waits;
-    if (!journal::state.busy || serial != wait_.serial || waits != wait_.waits) {
-      if (wait_.ticks != 0) deadlock::clear();
-      wait_ = {.serial = serial, .waits = waits, .since = now};
-    } else if (wait_.stopped_at) {
-      if (now - *wait_.stopped_at > kGrace) end_job();
-    } else if (now - wait_.since >= kStuck) {
-      examine(now);
+    if (!journal::state.busy || serial != host_.serial || waits != host_.waits) {
+      if (host_.ticks != 0) deadlock::clear();
+      host_ = {.serial = serial, .waits = waits, .since = now};
+      stopped_at_.reset();
+    } else if (stopped_at_) {
+      if (now - *stopped_at_ > kGrace) end_job();
+    } else if (now - host_.since >= kStuck) {
+      examine_host(now);
     }
+  }
+
+  // NCCL's calls wait after their handlers have returned.
+  void watch_stream() {
+    const auto call = gpu::patrol_nccl();
+    if (!call) return;
+    const auto now = Clock::now();
+    if (call->serial != stream_.serial) stream_ = {.serial = call->serial, .since = now};
+    if (now - stream_.since < kStuck) return;
+    if (const auto reason = stream_.judge(Finding(stream_.ticks++, &*call), now, true))
+      gpu::abort_nccl(call->serial, *reason);
   }
 
  private:
-  void examine(Clock::time_point now) {
-    const Finding finding(wait_.ticks);
-    const double waited = Seconds(now - wait_.since).count();
-    const std::string where = text(std::round(waited * 10) / 10, " s ", finding.description());
-    if (finding.gone.empty() && !finding.excuse) wait_.all_present_at = now;
-    if (finding.ending.empty()) wait_.none_ending_at = now;
-    const Seconds ending_for = now - std::max(wait_.since, wait_.none_ending_at);
-    const bool may_still_arrive = finding.peer != journal::kAllRanks &&
-                                  now - std::max(wait_.since, wait_.all_present_at) < kLastMessage;
-
+  void examine_host(Clock::time_point now) {
+    const Finding finding(host_.ticks);
     // Ticks rather than the clock, so that time in which the job was suspended does not count.
-    const double watched = Seconds(kStuck + kTick * wait_.ticks++).count();
-    const auto cycle =
-        journal::state.on_gpu ? std::nullopt : deadlock::check(finding.blockage(watched));
-
+    const double watched = Seconds(kStuck + kTick * host_.ticks++).count();
+    auto reason = journal::state.on_gpu ? std::nullopt : deadlock::check(finding.blockage(watched));
     // The others in a deadlock raise, and may then come to recover too.
-    if (cycle && !finding.is_recovering) {
-      stop(now, *cycle);
-    } else if (is_interrupted() && now - wait_.since >= kPatience) {
-      stop(now, text(name_self(), " was interrupted after waiting ", where));
-    } else if (!finding.gone.empty() && !may_still_arrive) {
-      stop(now,
-           text(name_self(), " waits ", finding.description(), ", but ", finding.name(finding.gone),
-                finding.died ? " died" : " exited without making the matching call",
-                ". All ranks must make, and differentiate, the same calls."));
-    } else if (finding.excuse && !may_still_arrive) {
-      stop(now, text(name_self(), " waits ", finding.description(), ", but the ranks are ",
-                     *finding.excuse));
-    } else if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
-      stop(now, text(name_self(), " waits ", finding.description(), ", but the program on ",
-                     finding.name(finding.ending), " ended over ", settings.exit_grace,
-                     " s ago. If its threads or exit handlers will make the call, raise "
-                     "MPIJAX_EXIT_GRACE."));
-    } else if (settings.timeout > 0 && waited >= settings.timeout &&
-               !journal::state.awaits_stream) {
-      stop(now, text(name_self(), " timed out after ", where,
-                     ". Its last operations:", journal::recent()));
-    } else if (joining && waited >= kLongJoin && !wait_.reported) {
-      wait_.reported = true;
-      say(name_self(), " has waited ", where,
-          ", for the other ranks to start mpijax too. If only some ranks use it, set "
-          "MPIJAX_AUTO_INIT=0 and call mpijax.init(comm) on those. It goes on waiting.");
-    } else if (waited >= settings.warn_after && !wait_.reported) {
-      wait_.reported = true;
-      say(name_self(), " has waited ", where,
-          ". It goes on waiting; MPIJAX_TIMEOUT=<seconds> makes this an error.");
-    }
-  }
-
-  void stop(Clock::time_point now, std::string reason) {
-    wait_.stopped_at = now;
-    reason_ = reason;
-    journal::stop(wait_.serial, std::move(reason));
+    if (!reason || finding.is_recovering)
+      reason = host_.judge(finding, now, !journal::state.awaits_stream);
+    if (!reason) return;
+    stopped_at_ = now;
+    journal::stop(host_.serial, reason_ = *reason);
   }
 
   [[noreturn]] void end_job() const {
@@ -212,15 +241,8 @@ class Watchdog {
     ending::give_up(is_interrupted() ? 128 + SIGINT : 1);
   }
 
-  struct Watched {
-    std::uint64_t serial = 0, waits = 0;
-    Clock::time_point since = {}, all_present_at = {}, none_ending_at = {};
-    std::optional<Clock::time_point> stopped_at = {};
-    int ticks = 0;
-    bool reported = false;
-  };
-
-  Watched wait_;
+  Watched host_, stream_;
+  std::optional<Clock::time_point> stopped_at_;  // the host's call, and why
   std::string reason_;
 };
 
@@ -231,8 +253,8 @@ void start() {
   if (std::exchange(started, true)) return;
   std::thread([] {
     for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) {
-      watchdog.tick();
-      gpu::patrol_nccl();
+      watchdog.watch_host();
+      watchdog.watch_stream();
     }
   }).detach();
 }

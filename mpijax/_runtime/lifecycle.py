@@ -252,7 +252,8 @@ def _begin_ending() -> None:
 def _finish_queue(*_: Any) -> None:
     """Before JAX's own exit handlers, after which CUDA is gone."""
     if is_initialized():
-        queue.settle()
+        if isinstance(queue.settle(), queue.LateFailure):
+            _fail(1, "may have used the results of a GPU call that failed")
         _native.keep_nccl()
     if _sharding:
         _sharding.detach()

@@ -44,6 +44,10 @@ class Taken(RuntimeError):
     """Another thread owns the queue."""
 
 
+class LateFailure(jax.errors.JaxRuntimeError):
+    """Found on a GPU's stream, so the call's own results do not raise it."""
+
+
 def close(reason: str) -> None:
     """Forgets what is queued, and refuses all later calls."""
     global _owner, _closed
@@ -120,8 +124,8 @@ def _wait() -> Exception | None:
             except jax.errors.JaxRuntimeError as error:
                 _note_failure(uses, failure := error)
         del _markers[:1]
-    if cuda.job.has_gpus and (late := _native.take_gpu_failure()):  # found on the stream
-        lapses.exempt(failure := failure or jax.errors.JaxRuntimeError(f"mpijax: {late}"))
+    if cuda.job.has_gpus and (late := _native.take_gpu_failure()):
+        lapses.exempt(failure := failure or LateFailure(f"mpijax: {late}"))
     return failure
 
 
@@ -131,10 +135,11 @@ def finish() -> None:
         raise failure
 
 
-def drain() -> None:
-    """Waits for the queued calls. One that failed raises through its results, not here."""
+def drain() -> Exception | None:
+    """Waits for the queued calls. If the last one failed, its error is logged and returned."""
     if failure := _wait():
         _report(failure)
+    return failure
 
 
 def track_all() -> None:
@@ -142,10 +147,10 @@ def track_all() -> None:
         dispatched({frozenset(): marker})
 
 
-def settle() -> None:
+def settle() -> Exception | None:
     """Waits for all programs, before Python itself uses MPI or a transport."""
     track_all()
-    drain()
+    return drain()
 
 
 def give_up() -> None:

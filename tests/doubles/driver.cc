@@ -36,7 +36,7 @@ char* const arena = reserve(PROT_NONE);
 char* const shadows = reserve(PROT_READ | PROT_WRITE);
 
 using fake::knob;
-constexpr int kNotReady = 600;
+constexpr int kDeinitialized = 4, kNotReady = 600;
 
 auto& stream = *new std::deque<std::function<bool()>>;
 std::atomic<std::size_t> queued = 0, finished = 0;
@@ -189,7 +189,9 @@ int cuGetErrorString(int, const char** text) { return *text = "a fake error", 0;
 int cuDeviceGetCount(int* count) { return *count = static_cast<int>(knob("gpus")), 0; }
 int cuDeviceGetUuid_v2(char* uuid, int index) { return std::memset(uuid, index, 16), 0; }
 int cuCtxGetDevice(int* index) { return *index = static_cast<int>(knob("gpu")), 0; }
-int cuCtxPushCurrent_v2(void*) { return ++contexts, 0; }
+int cuCtxPushCurrent_v2(void*) {
+  return knob("context is gone") ? kDeinitialized : (++contexts, 0);
+}
 int cuCtxPopCurrent_v2(void**) { return --contexts, 0; }
 int cuStreamGetCtx(void*, void** context) { return *context = &stream, 0; }
 int cuEventCreate(std::size_t** event, unsigned) { return *event = new std::size_t(0), 0; }
@@ -217,6 +219,7 @@ int cuStreamQuery(void*) {
 int cuEventQuery(std::size_t* event) {
   thread_local std::pair<std::size_t*, std::size_t> last;
   const std::pair look{event, *event};
+  if (knob("hold events")) return kNotReady;
   if (knob("skip event waits") || finished >= *event) return 0;
   if (!is_in_handler || std::exchange(last, look) != look) return kNotReady;
   ++knob("waits");
