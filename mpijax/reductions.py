@@ -51,16 +51,9 @@ def sum(
         return total.astype(s.x.dtype) if is_inexact(s.x) else total
 
     samples = samples_of(x, axis, where, keepdims)
-    if not checks.flag(exact, "exact"):
-        return summarise("sum", comm, samples, summary, finish)
-    leaves, structure = jax.tree.flatten(samples)
-    floats = [s for s in leaves if is_inexact(s.x)]
-    integers = [s for s in leaves if not is_inexact(s.x)]  # whose plain sum is exact
-    rounded = iter(exactly("sum", floats, comm) if floats or not integers else [])
-    plain = iter(summarise("sum", comm, integers, summary, finish) if integers else [])
-    return jax.tree.unflatten(
-        structure, [next(rounded if is_inexact(s.x) else plain) for s in leaves]
-    )
+    if checks.flag(exact, "exact"):
+        return exactly("sum", samples, comm)
+    return summarise("sum", comm, samples, summary, finish)
 
 
 @public("axis", "keepdims", "exact")

@@ -1,5 +1,6 @@
 """``exact=True``, against ``math.fsum`` and exact fractions."""
 
+import functools
 import math
 from fractions import Fraction
 
@@ -65,9 +66,37 @@ def test_axes_masks_complex_numbers_and_integers():
     assert_identical(found, {"n": np.int64(36), "x": np.float64(3), "h": jnp.bfloat16(9)})
     for large in (np.array([2**24 + 1, -(2**24)], "int32"), np.array([-(2**62), 2**62 + 1])):
         assert mpijax.mean(uneven(large), exact=True) == 0.5
-    assert collectives_in(lambda x: mpijax.mean(x, exact=True), tree) == ["exact_sum"]
+    for reduction in (mpijax.mean, mpijax.sum):
+        assert collectives_in(functools.partial(reduction, exact=True), tree) == ["exact_sum"]
     with pytest.raises(TypeError, match="exact must be True or False"):
         mpijax.sum(1.0, exact="yes")
+
+
+@on_ranks(shm(3) + mpi(2) + fake_gpu("nccl"), x64=True)
+def test_integers_ride_with_floats():
+    tree = {dtype: random((7, 3), dtype) for dtype in ("bool", "int8", "uint32", "int64")}
+    tree |= {"many": np.ones((7, 5000)), "none": np.ones((7, 0), int)}
+    expected, mine = jax.tree.map(lambda x: x.sum(0), tree), jax.tree.map(uneven, tree)
+
+    def total(x, axis=0):
+        return mpijax.sum(x, axis, exact=True)
+
+    assert_identical(total(mine), expected)
+    assert_identical(jax.vmap(total, 1)(mine["int8"]), expected["int8"])
+
+    def beside_integers(x):
+        return total([x, mine["int64"]])[0]
+
+    x = np.ones(2)
+    assert jax.grad(beside_integers)(x).tolist() == [mpijax.size()] * 2
+    assert jax.linear_transpose(beside_integers, x)(1.0)[0].tolist() == [mpijax.size()] * 2
+
+
+@on_ranks(shm(2))
+def test_ranks_compare_the_keys():
+    with pytest.raises(RuntimeError, match="mismatch"):
+        mpijax.sum({"ab"[mpijax.rank()]: 1.0}, exact=True)
+    mpijax.recover()
 
 
 @on_ranks(shm(2), x64=True)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cfenv>
+#include <utility>
 
 #include "handlers/operations.h"
 
@@ -29,10 +30,9 @@ class DefaultFloatMode {
 class Columns {
  public:
   Columns(const Frame& frame, std::size_t i) : in_(frame.arg(i)), out_(frame.result(i)) {
-    const ffi::DataType type = in_.buffer.element_type();
-    require(type == out_.buffer.element_type() && (type == ffi::F32 || type == ffi::F64) &&
-                out_.bytes == in_.row_bytes(),
-            "floats, and a row for their sums");
+    require(in_.element() == out_.element() && out_.bytes == in_.row_bytes() &&
+                (are_floats() || in_.rows() == 1),
+            "floats or one row, and a row for their sums");
     if (!frame.device.is_gpu()) return;
     frame.fetch((in_copy_ = allocate(in_.bytes)).get(), in_.data, in_.bytes);
     in_.data = in_copy_.get();
@@ -40,6 +40,16 @@ class Columns {
   }
 
   std::size_t size() const { return out_.buffer.element_count(); }
+  bool are_floats() const {
+    return in_.element() == Element::kFloat32 || in_.element() == Element::kFloat64;
+  }
+
+  // For integers, which this rank has summed already.
+  Leaf as_plain_sum() const {
+    const Kernel* const kernel = find_kernel(Operator::kSum, in_.element());
+    require(kernel, "a dtype that can be summed");
+    return {in_.data, results(), out_.bytes, kernel};
+  }
 
   void add(std::size_t first, std::span<ExactSum> sums, std::size_t step) const {
     const std::size_t rows = in_.rows(), block = size() == 1 ? rows : kRowsInCache;
@@ -53,9 +63,8 @@ class Columns {
   }
 
   void set(std::size_t column, const ExactSum& sum, const ExactSum* divisor = nullptr) {
-    typed(out_copy_ ? out_copy_.get() : out_.data, [&]<class T>(T* results) {
-      results[column] =
-          static_cast<T>(sum.rounded<T>() / (divisor ? divisor->rounded<double>() : 1));
+    typed(results(), [&]<class T>(T* row) {
+      row[column] = static_cast<T>(sum.rounded<T>() / (divisor ? divisor->rounded<double>() : 1));
     });
   }
 
@@ -64,10 +73,12 @@ class Columns {
   }
 
  private:
+  std::byte* results() const { return out_copy_ ? out_copy_.get() : out_.data; }
+
   template <class Visit>
   void typed(std::byte* data, Visit visit) const {
-    in_.buffer.element_type() == ffi::F32 ? visit(reinterpret_cast<float*>(data))
-                                          : visit(reinterpret_cast<double*>(data));
+    in_.element() == Element::kFloat32 ? visit(reinterpret_cast<float*>(data))
+                                       : visit(reinterpret_cast<double*>(data));
   }
 
   Array in_, out_;
@@ -90,12 +101,13 @@ void exact_sum(const Frame& frame) {
   std::vector<Place> places;
   std::vector<ExactSum> sums;
   const DefaultFloatMode mode;
+  std::vector<Leaf> leaves;
   const auto merge = [&] {
     auto* const bytes = reinterpret_cast<std::byte*>(sums.data());
-    const Leaf leaf{bytes, bytes, sums.size() * sizeof(ExactSum),
-                    find_kernel(Operator::kSum, Element::kInt64)};
-    frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = {&leaf, 1}});
-    frame.usage.bytes += leaf.row_bytes;
+    leaves.push_back({bytes, bytes, sums.size() * sizeof(ExactSum),
+                      find_kernel(Operator::kSum, Element::kInt64)});
+    frame.comm.run({.kind = Kind::kAllreduce, .call = &frame.call, .leaves = leaves});
+    for (const Leaf& leaf : std::exchange(leaves, {})) frame.usage.bytes += leaf.row_bytes;
     for (std::size_t i = 0; i < places.size(); ++i) {
       const auto [array, column] = places[i];
       const ExactSum* const divisor = step == 2 ? &sums[2 * i + 1] : nullptr;
@@ -106,8 +118,14 @@ void exact_sum(const Frame& frame) {
     sums.clear();
   };
   for (std::size_t i = 0; i < arrays.size(); i += step) {
+    if (step == 1 && !arrays[i].are_floats()) {
+      leaves.push_back(arrays[i].as_plain_sum());
+      continue;
+    }
     const std::size_t columns = arrays[i].size();
-    require(columns == arrays[i + step - 1].size(), "a divisor for each sum");
+    const Columns& last = arrays[i + step - 1];
+    require(arrays[i].are_floats() && last.are_floats() && columns == last.size(),
+            "floats, and a divisor for each sum");
     for (std::size_t first = 0; first < columns;) {
       if (places.size() == kMostSums) merge();
       const std::size_t count = std::min(columns - first, kMostSums - places.size());

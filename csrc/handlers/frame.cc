@@ -42,6 +42,8 @@ std::int64_t read_integer(const std::byte* raw, ffi::DataType type) {
 
 }  // namespace
 
+Element Array::element() const { return element_of(buffer.element_type()); }
+
 std::size_t Array::rows() const {
   require(buffer.dimensions().size() > 0, "an array with rows");
   return buffer.dimensions()[0];
@@ -64,8 +66,7 @@ std::size_t Array::bytes_without_empty_axis() const {
 
 const Kernel* Frame::kernel(std::size_t i, const Array& array, std::size_t row_bytes) const {
   require(i < operators_.size(), "an operator for each operand");
-  const Kernel* const kernel =
-      find_kernel(static_cast<Operator>(operators_[i]), element_of(array.buffer.element_type()));
+  const Kernel* const kernel = find_kernel(static_cast<Operator>(operators_[i]), array.element());
   require(kernel && row_bytes % kernel->width == 0, "an operator that suits its operand");
   return kernel;
 }

@@ -21,6 +21,7 @@ struct Array {
         bytes(buffer.size_bytes()),
         buffer(buffer) {}
 
+  Element element() const;
   std::size_t rows() const;
   std::size_t row_bytes() const;
   std::size_t bytes_without_empty_axis() const;  // the first one, if it has several

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays.leaves import PyTree, float_dtype, label, widened
+from .._arrays.leaves import PyTree, float_dtype, is_inexact, label, widened
 from .._ops.exact import Exact, exact_sum
 from .._primitive.operation import plan_for
 from .._runtime.communicator import CommLike
@@ -21,10 +21,12 @@ def _as_floats(x: Array, dtype: Any) -> list[Array]:
     return [digit.astype(dtype) * 2.0**shift for digit, shift in digits]
 
 
-def _as_rows(s: Samples) -> Array:
+def _as_rows(s: Samples, as_floats: bool) -> Array:
     """The reduced axes as one, in front. A complex number's parts lie along a last axis."""
     x = jnp.moveaxis(s.masked(s.x, jnp.zeros((), s.x.dtype)), s.axes, range(len(s.axes)))
     x = x.reshape(math.prod(x.shape[: len(s.axes)]), *x.shape[len(s.axes) :])
+    if not as_floats and not is_inexact(x):
+        return jnp.sum(x, 0, keepdims=True)  # which is exact as it is
     if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
         return lax.concatenate(_as_floats(x, float_dtype(x.dtype)), 0)
     if not jnp.iscomplexobj(x := widened(x)):
@@ -41,12 +43,12 @@ def _count_rows(s: Samples, like: Array) -> Array:
 
 
 def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
-    """The "sum" or the "mean" of each leaf, as floats, in one collective."""
+    """The "sum" or the "mean" of each leaf, in one collective."""
     found, structure = jax.tree.flatten_with_path(samples)
     averages = name == "mean"
     labels, operands = [], []
     for path, s in found:
-        operands.append(rows := _as_rows(s))
+        operands.append(rows := _as_rows(s, averages))
         operands += [_count_rows(s, rows)] if averages else []
         labels += [label(path), "count"][: 1 + averages]
     plan = plan_for(name, comm, Exact(averages), labels=tuple(labels), remark=axis_remark(samples))
@@ -55,7 +57,7 @@ def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
         result = lax.squeeze(row, [0])
         if jnp.iscomplexobj(s.x):
             result = lax.complex(*jnp.unstack(result, axis=-1))
-        return s.shaped(result.astype(float_dtype(s.x.dtype)))
+        return s.shaped(result.astype(float_dtype(s.x.dtype)) if is_inexact(row) else result)
 
     results = exact_sum.bind(plan, operands)[:: 1 + averages]
     return jax.tree.unflatten(structure, map(finish, [s for _, s in found], results))
