@@ -44,8 +44,7 @@ NB_MODULE(_native, m) {
   m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
 
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
-  m.def("set_eager_site", &set_eager_site, "site"_a);
-  m.def("set_eager_function", &set_eager_function, "name"_a);
+  m.def("set_eager_site", &set_eager_site, "site"_a, "function"_a);
   m.def("take_has_run_here", &take_has_run_here);
   m.def("failures", &failures);
   m.def("ffi_version", &ffi_version);

@@ -94,8 +94,9 @@ std::map<std::string, void*> targets(bool cuda) {
 #undef MPIJAX_TARGET
 }
 
-void set_eager_site(std::string site) { eager_site = std::move(site); }
-void set_eager_function(std::string name) { eager_function = std::move(name); }
+void set_eager_site(std::string site, std::string function) {
+  eager_site = std::move(site), eager_function = std::move(function);
+}
 
 bool take_has_run_here() { return std::exchange(has_run_here, false); }
 

@@ -11,9 +11,8 @@ namespace mpijax {
 std::map<std::string, void*> targets(bool cuda);
 
 // An eager call's program holds no source line. It runs alone, and Python gives the line first.
-void set_eager_site(std::string site);
-// Likewise, but only while a profile is being taken.
-void set_eager_function(std::string name);
+// The public function is given only while a profile is being taken.
+void set_eager_site(std::string site, std::string function);
 
 // Whether a call has run on this thread since it last asked.
 bool take_has_run_here();

@@ -68,9 +68,8 @@ def run_now(
             del comm._programs[next(iter(comm._programs))]
         program = comm._programs[key] = _compile(function, static)
     queue.take_turn()
-    _native.set_eager_site(line)
-    if tallies.scopes:
-        _native.set_eager_function(name or call_sites.called(function.__qualname__))
+    name = (name or call_sites.called(function.__qualname__)) if tallies.scopes else ""
+    _native.set_eager_site(line, name)
     try:
         result = dispatch(program, (), arguments)
     except TypeError:
