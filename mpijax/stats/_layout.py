@@ -22,6 +22,18 @@ def as_chains(x: PyTree) -> PyTree:
     return x
 
 
+def as_draws(x: PyTree) -> tuple[PyTree, tuple[int, int]]:
+    """Leaves that describe the same draws, and the numbers of chains and draws."""
+    x = jax.tree.map(widened, as_arrays(x))
+    layouts = {leaf.shape[:2] for leaf in jax.tree.leaves(x)}
+    if len(layouts) != 1 or len(layout := min(layouts)) != 2:
+        raise ValueError(
+            "mpijax: x needs arrays of shape (chains, draws, ...) with the same chains and draws, "
+            f"but they begin with {sorted(layouts)}. Pass one draw as x[:, None]."
+        )
+    return x, layout
+
+
 def as_log_weights(log_w: Any) -> Array:
     log_w = as_array(log_w, "log_w")
     if log_w.ndim != 1:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from .._arrays.leaves import PyTree, as_arrays, is_inexact, widened
+from .._arrays.leaves import PyTree, as_arrays, is_inexact
 from .._primitive.eager import collective
 from .._primitive.modes import lenient
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
-from ._layout import as_chains
+from ._layout import as_chains, as_draws
 from .chains import chain_stats
 
 
@@ -44,11 +44,7 @@ def derived(
     if not callable(f):
         raise TypeError(f"mpijax: f must be a function of the means, not {type(f).__name__}")
     with lenient():
-        x = jax.tree.map(widened, as_chains(x))
-    if len(layouts := {leaf.shape[:2] for leaf in jax.tree.leaves(x)}) != 1:
-        raise ValueError(
-            f"mpijax: x needs arrays of the same chains and draws, but has {sorted(layouts)}"
-        )
+        x, _ = as_draws(as_chains(x))
     means = mean(x, (0, 1), comm=comm)
     value, slope = jax.linearize(lambda means: as_arrays(f(means), "f's result"), means)
     if not all(map(is_inexact, jax.tree.leaves(value))):

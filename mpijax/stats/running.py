@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.leaves import PyTree
 from .._arrays.scaling import exponent_of, lowest_exponent, scaled
 from .._primitive.eager import public
 from .._primitive.modes import lenient
@@ -17,6 +17,7 @@ from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count, ScaledSum
 from .._summaries.spread import Spread
 from ..comm import CommLike
+from ._layout import as_draws
 from ._mixing import FEWEST_DRAWS, Mixing, summed_autocovariance
 from .chains import ChainStats
 
@@ -157,17 +158,6 @@ def _each(function: Any, *trees: PyTree) -> PyTree:
     return jax.tree.map(function, *trees, is_leaf=_is_track)
 
 
-def _as_draws(x: PyTree) -> tuple[PyTree, tuple[int, int]]:
-    x = jax.tree.map(widened, as_arrays(x))
-    layouts = {leaf.shape[:2] for leaf in jax.tree.leaves(x)}
-    if len(layouts) != 1 or len(layout := min(layouts)) != 2:
-        raise ValueError(
-            "mpijax: x needs arrays of shape (chains, draws, ...) with the same chains and draws, "
-            f"but they begin with {sorted(layouts)}. Pass one draw as x[:, None]."
-        )
-    return x, layout
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RunningChains:
@@ -188,13 +178,13 @@ class RunningChains:
         It keeps autocorrelations up to ``max_lag``, which should be well above ``tau``.
         """
         empty = functools.partial(_Track.empty, max_lag=checks.within(max_lag, "max_lag", 0, 2**30))
-        tracks = jax.tree.map(empty, _as_draws(x)[0])
+        tracks = jax.tree.map(empty, as_draws(x)[0])
         return RunningChains(jnp.int32(0), Count.of((0,), (0,), None), tracks).update(x)
 
     @lenient()
     def update(self, x: PyTree) -> "RunningChains":
         """With the next draws of the same chains."""
-        x, (chains, draws) = _as_draws(x)
+        x, (chains, draws) = as_draws(x)
         expected = _each(lambda track: f"{track.centre.dtype}{track.centre.shape}", self._tracks)
         given = jax.tree.map(lambda a: f"{a.dtype}{(len(a), 1, *a.shape[2:])}", x)
         if given != expected:
