@@ -76,6 +76,30 @@ def test_a_complex_system_over_a_pytree(solver):
     assert_same_on_all_ranks((slow, fast))
 
 
+@on_ranks(shm(2), x64=True)
+@pytest.mark.parametrize("leaves", [3, 12])
+def test_cg_over_few_and_many_leaves(leaves):
+    a, b = matrix_for("cg", 48), random((48,), "float64")
+    multiply = times(uneven(a), counts_of(48))
+
+    def as_tree(v):
+        return [part.reshape(1, -1) for part in jnp.array_split(v, leaves)]
+
+    x, info = mpijax.linalg.cg(
+        lambda v: as_tree(multiply(jnp.concatenate(v, 1)[0])), as_tree(uneven(b)), tol=1e-11
+    )
+    assert info.converged
+    assert_close(x, as_tree(uneven(np.linalg.solve(a, b))), 1e-9)
+
+
+@on_ranks(shm(2))
+def test_cg_ignores_what_the_preconditioner_makes_of_a_zero_residual():
+    b = jnp.ones(2)
+    x, info = mpijax.linalg.cg(lambda v: 2 * v, b, M=lambda v: v * v / v)
+    assert (info.converged, info.iterations) == (True, 1)
+    assert_close(x, b / 2)
+
+
 @on_ranks(shm(3), x64=True, limit=180)
 @SOLVERS
 def test_derivatives_and_batches(solver):

@@ -1,7 +1,7 @@
 """Conjugate gradients and GMRES, with few collectives."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,21 @@ from .._arrays.leaves import PyTree
 from .._runtime import checks
 from ..collectives import allreduce
 from ..comm import Comm, CommLike, resolve
-from .solving import FlatOperator, Operator, SolveInfo, solve
+from .solving import FlatOperator, Layout, Operator, Pieces, SolveInfo, solve
 from .vectors import matmul
+
+
+def _inner(a: Pieces, b: Pieces) -> Array:
+    return jnp.sum(jnp.stack([jnp.sum((x.conj() * y).real) for x, y in zip(a, b, strict=True)]))
+
+
+def _plus(a: Pieces, factor: Array, b: Pieces) -> Pieces:
+    return [x + factor * y for x, y in zip(a, b, strict=True)]
 
 
 def _cg_cycle(
     comm: Comm,
+    layout: Layout,
     operator: FlatOperator,
     precondition: FlatOperator,
     residual: Array,
@@ -26,40 +35,37 @@ def _cg_cycle(
     """In the form of Chronopoulos and Gear (1989), whose inner products are all due at once."""
 
     class State(NamedTuple):
-        x: Array
-        r: Array
-        direction: Array
-        image: Array  # operator(direction)
+        x: Pieces
+        r: Pieces
+        direction: Pieces
+        image: Pieces  # operator(direction)
         alpha: Array
         gamma: Array
-        ahead: Any
         steps: Array
-
-    def look_ahead(r: Array) -> Any:
-        u = precondition(r)
-        w = operator(u)
-        products = jnp.stack([jnp.sum((a.conj() * b).real) for a, b in [(r, u), (u, w), (r, r)]])
-        return u, w, allreduce(products, comm=comm)
-
-    def goes_on(s: State) -> Array:
-        return (s.ahead[2][2] > goal**2) & (s.steps < budget)
+        goes_on: Array
 
     def step(s: State) -> State:
-        u, w, (gamma, delta, _) = s.ahead
-        beta = jnp.where(s.steps == 0, 0, gamma / s.gamma)
+        u = layout.split(precondition(layout.join(s.r)))
+        w = layout.split(operator(layout.join(u)))
+        products = jnp.stack([_inner(s.r, u), _inner(u, w), _inner(s.r, s.r)])
+        gamma, delta, square = allreduce(products, comm=comm)
+        goes_on = (square > goal**2) & (s.steps < budget)
+        beta = jnp.where(s.steps > 0, gamma / s.gamma, 0)
         alpha = gamma / (delta - beta * gamma / s.alpha)
-        direction, image = u + beta * s.direction, w + beta * s.image
-        r = s.r - alpha * image
-        return State(
-            s.x + alpha * direction, r, direction, image, alpha, gamma, look_ahead(r), s.steps + 1
-        )
+        direction, image = _plus(u, beta, s.direction), _plus(w, beta, s.image)
+        # The last pass only learns that it is the last, and may have divided 0 by 0.
+        x = [jnp.where(goes_on, x + alpha * d, x) for x, d in zip(s.x, direction, strict=True)]
+        r = _plus(s.r, -alpha, image)
+        return State(x, r, direction, image, alpha, gamma, s.steps + goes_on, goes_on)
 
     # Further down, the recurrence describes only its own rounding errors, and then underflows.
     goal = jnp.maximum(goal, jnp.finfo(goal.dtype).eps / 8)
-    zeros, one = jnp.zeros_like(residual), jnp.ones_like(goal)
-    first = State(zeros, residual, zeros, zeros, one, one, look_ahead(residual), jnp.int32(0))
-    end = lax.while_loop(goes_on, step, first)
-    return end.x, end.steps, end.steps
+    zeros, one = layout.split(jnp.zeros_like(residual)), jnp.ones_like(goal)
+    first = State(
+        zeros, layout.split(residual), zeros, zeros, one, one, jnp.int32(0), jnp.bool_(True)
+    )
+    end = lax.while_loop(lambda s: s.goes_on, step, first)
+    return layout.join(end.x), end.steps, end.steps
 
 
 def _orthogonalise(basis: Array, w: Array, comm: Comm) -> tuple[Array, Array, Array]:
@@ -89,11 +95,12 @@ def _rotate(rotations: Array, j: Array, top: Array, bottom: Array) -> tuple[Arra
 def _gmres_cycle(
     restart: int,
     comm: Comm,
+    _layout: Layout,
     operator: FlatOperator,
     precondition: FlatOperator,
     residual: Array,
     goal: Array,
-    _: Array,
+    _budget: Array,
 ) -> tuple[Array, Array, Array]:
     """Preconditioned on the right, so that it minimises the true residual."""
 

@@ -18,6 +18,9 @@ from .vectors import check_alike, leaves_of, norm
 
 Operator = Callable[[PyTree], PyTree]
 FlatOperator = Callable[[Array], Array]
+Pieces = list[Array]
+
+_MOST_PIECES = 8  # each has loops of its own to compile
 
 
 class SolveInfo(NamedTuple):
@@ -28,11 +31,6 @@ class SolveInfo(NamedTuple):
     residual: Array
 
 
-# (operator, preconditioner, a residual of norm 1, the norm to reach, the most work to do)
-# -> (correction, iterations, work done)
-Cycle = Callable[[FlatOperator, FlatOperator, Array, Array, Array], tuple[Array, Array, Array]]
-
-
 def solve_hermitian(operator: FlatOperator, b: Array, inverse: FlatOperator) -> Array:
     """``inverse(b)``, with the derivatives that ``operator`` implies."""
     return lax.custom_linear_solve(
@@ -40,7 +38,7 @@ def solve_hermitian(operator: FlatOperator, b: Array, inverse: FlatOperator) -> 
     )
 
 
-class _Layout:
+class Layout:
     """Turns pytrees like ``b`` into one flat array, and back."""
 
     def __init__(self, b: PyTree, dtype: Any) -> None:
@@ -53,12 +51,23 @@ class _Layout:
             self._dtype, jnp.complexfloating
         ):
             raise TypeError(f"mpijax: {argument} is complex, so b must be too; convert it")
-        return lax.concatenate([leaf.ravel().astype(self._dtype) for leaf in leaves], 0)
+        return self.join([leaf.astype(self._dtype) for leaf in leaves])
+
+    def _leaves(self, flat: Array) -> list[Array]:
+        leaves = jax.tree.leaves(self._b)
+        parts = zip(lax.split(flat, [leaf.size for leaf in leaves]), leaves, strict=True)
+        return [part.reshape(leaf.shape) for part, leaf in parts]
 
     def unflatten(self, flat: Array) -> PyTree:
-        leaves, structure = jax.tree.flatten(self._b)
-        parts = zip(lax.split(flat, [leaf.size for leaf in leaves]), leaves, strict=True)
-        return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in parts])
+        return jax.tree.unflatten(jax.tree.structure(self._b), self._leaves(flat))
+
+    def split(self, flat: Array) -> Pieces:
+        """The pieces for a loop to carry. XLA does not vectorise a stencil whose result is flat."""
+        return self._leaves(flat) if len(jax.tree.leaves(self._b)) <= _MOST_PIECES else [flat]
+
+    @staticmethod
+    def join(pieces: Pieces) -> Array:
+        return lax.concatenate([piece.ravel() for piece in pieces], 0)
 
     def flat(self, operator: Operator, argument: str) -> FlatOperator:
         if not callable(operator):
@@ -66,6 +75,13 @@ class _Layout:
                 f"mpijax: {argument} must be a function of a vector, such as lambda v: matrix @ v"
             )
         return lambda v: self.flatten(operator(self.unflatten(v)), f"{argument}'s result")
+
+
+# (layout, operator, preconditioner, a residual of norm 1, the norm to reach, the most work to do)
+# -> (correction, iterations, work done)
+Cycle = Callable[
+    [Layout, FlatOperator, FlatOperator, Array, Array, Array], tuple[Array, Array, Array]
+]
 
 
 class _State(NamedTuple):
@@ -146,7 +162,7 @@ def solve(
     is_hermitian: bool = False,
 ) -> tuple[PyTree, SolveInfo]:
     leaves = [*map(widened, leaves_of(b, "b"))]
-    layout = _Layout(as_arrays(b, "b"), jnp.result_type(*leaves))
+    layout = Layout(as_arrays(b, "b"), jnp.result_type(*leaves))
     rhs = layout.flatten(b, "b")
     start = None if x0 is None else lax.stop_gradient(layout.flatten(x0, "x0"))
     multiply = layout.flat(operator, "operator")
@@ -165,7 +181,7 @@ def solve(
             return _body(extended(_joined(v, right)))
 
         x, info = _restart(
-            functools.partial(cycle, operator, precondition),
+            functools.partial(cycle, layout, operator, precondition),
             operator,
             vector,
             None if start is None else jnp.where(is_value != 0, start, 0),
