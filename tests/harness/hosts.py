@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # reserved for documentation, and known only on the link
@@ -21,6 +22,15 @@ class Unavailable(Exception):
 def _run(command):
     done = subprocess.run(command.split(), check=True, capture_output=True, text=True, timeout=20)
     return done.stdout
+
+
+def _await_link(name):
+    """The kernel takes up to a second to mark a link as running, and UCX ignores it until then."""
+    deadline = time.monotonic() + 20
+    while "state UP" not in _run(f"ip -n {name} link show link0"):
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the link of {name} did not come up")
+        time.sleep(0.05)
 
 
 def _enter(prefix, address, command):
@@ -80,6 +90,8 @@ def two_hosts():
             subprocess.run(_enter(prefix, ADDRESSES[0], "true"), check=True, timeout=20)
         except (OSError, subprocess.CalledProcessError) as error:
             raise Unavailable(f"network namespaces need root and iproute2: {error}") from error
+        for i in range(2):
+            _await_link(f"{prefix}-{i}")
         yield hosts
 
 
