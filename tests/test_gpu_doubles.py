@@ -197,6 +197,17 @@ def test_nccl_work_whose_partner_never_comes_is_reported_and_ends(tmp_path):
     assert result.status == 1
 
 
+def test_a_failed_check_that_was_only_logged_fails_the_job(tmp_path):
+    source = """
+        jax.jit(lambda x: mpijax.var(x, ddof=mpijax.rank()))(jnp.ones(3))
+        assert jax.jit(mpijax.allreduce)(1) == 2
+    """
+    result = job(tmp_path, "nccl", source)
+    assert re.search("An earlier call failed.*different values of ddof", result.stderr)
+    assert "may have used the results of a GPU call" in result.stderr
+    assert result.status == 1
+
+
 def test_the_watchdog_outlives_the_gpus_context(tmp_path):
     source = """
         import time

@@ -252,7 +252,8 @@ def _begin_ending() -> None:
 def _finish_queue(*_: Any) -> None:
     """Before JAX's own exit handlers, after which CUDA is gone."""
     if is_initialized():
-        if isinstance(queue.settle(), queue.LateFailure):
+        queue.settle()
+        if queue.take_late_failure():
             _fail(1, "may have used the results of a GPU call that failed")
         _native.keep_nccl()
     if _sharding:

@@ -35,6 +35,8 @@ _last_results: list[weakref.ref[Any]] | None = None
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 _closed = ""
+# No result raises it, so it is kept for a point that all ranks reach alike: see ``finish``.
+_late_failure: Exception | None = None
 
 # Gives an array for a marker of the programs that we do not see: those that are sharded.
 untracked: Callable[[], Any] | None = None
@@ -42,10 +44,6 @@ untracked: Callable[[], Any] | None = None
 
 class Taken(RuntimeError):
     """Another thread owns the queue."""
-
-
-class LateFailure(jax.errors.JaxRuntimeError):
-    """Found on a GPU's stream, so the call's own results do not raise it."""
 
 
 def close(reason: str) -> None:
@@ -110,7 +108,7 @@ def _has_succeeded(marker: Marker) -> bool:
 
 def _wait() -> Exception | None:
     """Waits for the queued calls, and gives the failure of the last one."""
-    global _last_results
+    global _last_results, _late_failure
     failure = _last_results = None
     if len(_markers) > 1 and _has_succeeded(_markers[-1]):
         _markers.clear()
@@ -125,13 +123,22 @@ def _wait() -> Exception | None:
                 _note_failure(uses, failure := error)
         del _markers[:1]
     if cuda.job.has_gpus and (late := _native.take_gpu_failure()):
-        lapses.exempt(failure := failure or LateFailure(f"mpijax: {late}"))
+        lapses.exempt(failure := failure or jax.errors.JaxRuntimeError(f"mpijax: {late}"))
+        _late_failure = _late_failure or failure
+    return failure
+
+
+def take_late_failure() -> Exception | None:
+    """The first that was found on a GPU's stream and has not been raised."""
+    global _late_failure
+    failure, _late_failure = _late_failure, None
     return failure
 
 
 def finish() -> None:
-    """Waits for the queued calls, and raises the error of the last one if it failed."""
-    if failure := _wait():
+    """Waits for the queued calls, and raises the error of the last one, or else a late one."""
+    last, late = _wait(), take_late_failure()
+    if failure := last or late:
         raise failure
 
 

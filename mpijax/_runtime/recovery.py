@@ -20,6 +20,7 @@ def recover(comm: CommLike = None) -> None:
         raise ValueError("mpijax: comm has ranks outside mpijax.world(), so it cannot recover")
     queue.claim()
     queue.give_up()
+    queue.take_late_failure()  # it has been logged, and may be on this rank alone
     affected = [each for each in communicator.within(comm) if each._is_recoverable]
     try:
         for each in affected:
