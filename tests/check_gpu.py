@@ -188,7 +188,7 @@ def main():
                 lambda: "".join(line for line in check.report if "GPU routes" in line)
             ):
                 check.run(step)
-    hardware = "the test doubles" if REHEARSES else "; ".join(GPUS)
+    hardware = "the test doubles, in an unoptimised build" if REHEARSES else "; ".join(GPUS)
     print("\n==== mpijax on a GPU node", f"{hardware}; {CORES} cores", versions(), sep="\n")
     print(*check.report, "FAILED" if check.has_failed else "nothing failed", sep="\n")
     sys.exit(check.has_failed)

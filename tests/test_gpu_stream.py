@@ -97,9 +97,48 @@ def test_half_precision_gradients_and_large_operands():
     with on_the_stream():
         assert_identical(mpijax.allreduce(jnp.bfloat16(own(256, 1, 1))), jnp.bfloat16(258))
         assert_close(mpijax.grad(lambda w: w @ own(*x), replicated=True)(w), x.mean(0))
-    large = jax.ShapeDtypeStruct((3 * 2**20,), jnp.float32)
-    program = jax.jit(lambda x: mpijax.allreduce(x, "max")).lower(large).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 1.5 * 4 * large.size
+    for length, bound in [(3 * 2**20, 1.5), (3 * 2**20 + 1, 2.5)]:  # the second is padded
+        large = jax.ShapeDtypeStruct((length,), jnp.float32)
+        program = jax.jit(lambda x: mpijax.allreduce(x, "max")).lower(large).compile()
+        assert program.memory_analysis().temp_size_in_bytes < bound * 4 * length
+
+
+@on_ranks(NCCL)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_by_other_collectives(dtype):
+    x = jnp.full(3, own(256, 1, 1), dtype)
+
+    def calls(x):
+        sums = [f(x, op) for f in (mpijax.reduce, mpijax.reduce_scatter) for op in ("sum", "mean")]
+        return sums, [
+            jax.vjp(f, x[0])[1](y) for f, y in [(mpijax.allgather, x), (mpijax.bcast, x[0])]
+        ]
+
+    with on_the_stream():
+        sums, slopes = jax.jit(calls)(x)
+    at_root = own(1, 0, 0)
+    for found, value in zip(
+        jax.tree.leaves((sums, slopes)),
+        [258 * at_root, 86 * at_root, 258, 86, 258, 258 * at_root],
+        strict=True,
+    ):
+        assert_identical(found, jnp.full(found.shape, value, dtype))
+
+
+@on_ranks(NCCL)
+def test_dtypes_that_travel_alike_are_still_a_mismatch():
+    with pytest.raises(RuntimeError, match="(?s)mismatch.*sum of bfloat16.*sum of float16"):
+        mpijax.allreduce(jnp.ones(2, own(jnp.bfloat16, jnp.float16, jnp.float16)))
+    mpijax.recover()
+
+
+@on_ranks(NCCL, x64=True)
+def test_least_squares_by_the_dual_form():
+    a, b = random((7, 20), "float64"), random((7,), "float64")
+    solve = jax.jit(lambda a, b: mpijax.linalg.lstsq(a, b, damping=0.1, method="dual"))
+    with on_the_stream(checked_bytes=16):  # the damping
+        x = solve(uneven(a), uneven(b))
+    assert_close(x, a.T @ np.linalg.solve(a @ a.T + 0.1 * np.eye(7), b), 1e-10)
 
 
 @on_ranks(NCCL)
@@ -107,6 +146,12 @@ def test_a_check_on_the_stream_raises_when_python_waits():
     with pytest.raises(RuntimeError, match="var at test_gpu_stream.*different values of ddof"):
         mpijax.var(jnp.ones(3), ddof=own(0, 0, 1))
     assert mpijax.allreduce(1) == 3
+    for raises in (mpijax.synchronize, lambda: mpijax.allreduce(1)):
+        jax.jit(lambda x: mpijax.var(x, ddof=own(0, 0, 1)))(jnp.ones(3))
+        assert [jax.jit(mpijax.allreduce)(1) for _ in range(2)] == [3, 3]  # these only log it
+        with pytest.raises(RuntimeError, match="different values of ddof"):
+            raises()
+        assert mpijax.allreduce(1) == 3
 
 
 @on_ranks(NCCL)

@@ -83,7 +83,7 @@ def _by_shifts(plan: Plan[Halo], *operands: Array) -> Arrays:
     return fields
 
 
-def _composed(plan: Plan[Halo], _: Any) -> Any:
+def _composed(_: Operation, plan: Plan[Halo], _avals: Any) -> Any:
     # The comparison would count the pieces of a staged face, of which lines have different numbers.
     return None if config.check or config.strict else functools.partial(_by_shifts, plan)
 

@@ -1,17 +1,17 @@
-"""Allreduces that NCCL lacks, made of calls that it has, so that nothing waits for the stream.
+"""Reductions that NCCL lacks, made of calls that it has, so that nothing waits for the stream.
 
 Each rank merges one share of the operand, and all get that rank's bits. So the memory does not
 grow with the ranks, and it does not matter if their programs round differently.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays.leaves import is_inexact, widened
+from .._arrays.leaves import is_inexact
 from .._primitive.operation import Arrays, Operation
 from .._primitive.plan import Plan
 from . import move
@@ -54,9 +54,6 @@ def _fold(merge: Merge, rows: Array) -> Array:
 
 def _merged(plan: Plan[Any], leaves: Arrays) -> Arrays:
     merges, moving = [MERGES[op] for op in plan.options.ops], plan.using(move.Blocks())
-    # The shares' shapes would hide a difference between the ranks' own.
-    shapes = " ".join(str(list(leaf.shape)) for leaf in leaves)
-    moving = moving.replace(remark=", ".join([*plan.shared(), f"of {shapes}"]))
     shares = [_as_shares(*pair, plan.comm.size) for pair in zip(leaves, merges, strict=True)]
     own = list(map(_fold, merges, move.alltoall.bind(moving, shares)))
     joined = zip(move.allgather.bind(moving, own), leaves, strict=True)
@@ -70,12 +67,20 @@ def _divided(total: Array, size: int) -> Array:
     return total / size
 
 
-def _allreduce(operation: Operation, plan: Plan[Any], *leaves: Array) -> Arrays:
+def _for_nccl(op: str, dtype: Any) -> tuple[str, Any]:
+    """A mean travels as a sum, and half precision adds and multiplies in single."""
+    op = "sum" if op == "mean" else op
+    is_widened = op in ("sum", "prod") and dtype in (jnp.float16, jnp.bfloat16)
+    return op, jnp.dtype(jnp.float32) if is_widened else dtype
+
+
+def _reduce(operation: Operation, plan: Plan[Any], *leaves: Array) -> Arrays:
     given = plan.options.ops
-    ops = tuple("sum" if op == "mean" else op for op in given)
-    plan = plan.replace(remark=", ".join(plan.shared())).but(ops=ops)
-    pairs = zip(ops, leaves, strict=True)
-    values = [widened(x) if op in ("sum", "prod") and is_inexact(x) else x for op, x in pairs]
+    ops, dtypes = zip(*map(_for_nccl, given, (leaf.dtype for leaf in leaves)), strict=True)
+    # What travels would hide a difference between the ranks' own operands.
+    own = [f"{op} of {x.dtype}{list(x.shape)}" for op, x in zip(given, leaves, strict=True)]
+    plan = plan.replace(remark=f"for the {', '.join(own)} {plan.remark}".strip()).but(ops=ops)
+    values = [leaf.astype(dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
     direct = [i for i, op in enumerate(ops) if _is_nccls(op, values[i].dtype)]
 
     def update(chosen: list[int], call: Callable[[Plan[Any], Arrays], Arrays]) -> None:
@@ -92,10 +97,14 @@ def _allreduce(operation: Operation, plan: Plan[Any], *leaves: Array) -> Arrays:
     ]
 
 
-def allreduce(operation: Operation, plan: Plan[Any], avals: Sequence[Any]) -> Any:
-    """For ``Operation.composed``."""
-    ops = plan.options.ops
-    is_direct = all(_is_nccls(op, aval.dtype) for op, aval in zip(ops, avals, strict=True))
-    if is_direct or "logaddexp" in ops:
-        return None
-    return functools.partial(_allreduce, operation, plan)
+def _are_nccls(kinds: Iterable[tuple[str, Any]]) -> bool:
+    return all(_is_nccls(*kind) for kind in kinds)
+
+
+def composed(operation: Operation, plan: Plan[Any], avals: Sequence[Any]) -> Any:
+    """For ``Operation.composed``. Only an allreduce is merged by shares."""
+    kinds = [(op, aval.dtype) for op, aval in zip(plan.options.ops, avals, strict=True)]
+    can_merge = operation.name == "allreduce" and "logaddexp" not in plan.options.ops
+    if not _are_nccls(kinds) and (can_merge or _are_nccls(_for_nccl(*kind) for kind in kinds)):
+        return functools.partial(_reduce, operation, plan)
+    return None

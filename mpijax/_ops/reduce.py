@@ -159,10 +159,15 @@ allreduce: Operation = Operation(
     "allreduce",
     transpose=lambda plan, cts, _: allreduce.bind(plan, cts),
     linearise=_linearise_reduction,
-    composed=lambda plan, avals: on_stream.allreduce(allreduce, plan, avals),
+    composed=on_stream.composed,
 )
 
-reduce = Operation("reduce", transpose=_transpose_reduce, linearise=_linearise_reduction)
+reduce = Operation(
+    "reduce",
+    transpose=_transpose_reduce,
+    linearise=_linearise_reduction,
+    composed=on_stream.composed,
+)
 
 scan: Operation = Operation(
     "scan",
@@ -176,4 +181,5 @@ reduce_scatter = Operation(
     transpose=_transpose_reduce_scatter,
     linearise=_linearise_reduction,
     by_rows=True,
+    composed=on_stream.composed,
 )

@@ -78,9 +78,9 @@ class Operation:
     # Whether leaf i is only a stand-in for the shape of a result.
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
     use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id, plan.name, plan.site)
-    # For NCCL: the same function of the operands, made of calls that it has and of XLA's own
-    # operations. None if the call is to stay as it is.
-    composed: Callable[[Plan, Sequence[Any]], Callable[..., Arrays] | None] = lambda *_: None
+    # For NCCL, from (operation, plan, avals): the same function of the operands, made of calls that
+    # it has and of XLA's own operations. None if the call is to stay as it is.
+    composed: Callable[..., Callable[..., Arrays] | None] = lambda *_: None
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
 
     @staticmethod
@@ -136,7 +136,7 @@ class Operation:
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
         on_stream = cuda.stays_on_stream(ctx.module_context.platforms)
-        if on_stream and (function := self.composed(plan, inner.avals_in)):
+        if on_stream and (function := self.composed(self, plan, inner.avals_in)):
             with jax.enable_x64(True), lenient():
                 results = mlir.lower_fun(function)(inner, *operands[:used])
             pass_token(ctx, inner.tokens_out.get(EFFECT))

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._primitive.anchors import zeros_tied_to
-from ..collectives import allreduce, scan
+from ..collectives import allgather, allreduce
 from ..comm import Comm
 from .solving import solve_hermitian
 from .vectors import adjoint_times, matmul
@@ -54,7 +54,8 @@ class _Tile:
 class _Factors:
     def __init__(self, a: Array, damping: Array, total: Array, comm: Comm) -> None:
         self.a, self.comm = a, comm
-        self.offset = scan(jnp.int32(len(a)), exclusive=True, comm=comm)
+        rows = allgather(jnp.int32(len(a)), comm=comm)  # since NCCL has no scan
+        self.offset = rows[: comm.rank].sum(dtype=jnp.int32)
         self.tiles = (total + _TILE - 1) // _TILE
 
         def eliminate(j: Array, state: Any) -> Any:
