@@ -58,6 +58,7 @@ void ExactSum::add(const T* values, std::size_t count, std::size_t stride) {
   // full (Neal, 2015). The bins of infinities and NaNs always are.
   std::array<std::uint64_t, kHeads> bins{};
   bins[kExponents] = bins[kHeads - 1] = kFull;
+#pragma GCC unroll 4
   for (std::size_t i = 0; i < count; ++i) {
     const std::uint64_t bits = bits_at(i), head = bits >> kFractionBits;
     const std::uint64_t total = bins[head] + units_of(bits);
