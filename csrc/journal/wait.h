@@ -53,10 +53,11 @@ class Wait {
   // Whether a wait for shared memory has got past its spinning.
   static inline std::atomic<bool> is_idle{false};
 
-  // While a profile is being taken: the time in which waits have seen nothing happen.
+  // For a profile: the time in which waits have seen nothing happen. Timing slows each poll.
+  static inline bool is_timed = false;
   static inline std::chrono::steady_clock::duration time_idle{};
 
-  void pause() { settings.is_profiling ? timed_pause() : plain_pause(); }
+  void pause() { is_timed ? timed_pause() : plain_pause(); }
 
  private:
   void plain_pause() {

@@ -84,6 +84,7 @@ std::string Communicator::route_name() const {
 // come is the one that has been away the longest since they last met.
 void Communicator::hold_meeting(const Call& call, profile::Measurement& measurement) {
   using profile::Clock;
+  Wait::is_timed = false;  // the meeting tells the waiting instead
   const Clock::time_point began = Clock::now();
   const Clock::duration away = began - meetings_.latest;
   // The lowest digit says whose it is, at the cost of a nanosecond for each rank.

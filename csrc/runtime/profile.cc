@@ -54,7 +54,13 @@ bool Meetings::are_held(std::span<const int> world_ranks) {
 
 Measurement::Measurement() {
   current = this;
+  Wait::is_timed = true;
   Wait::time_idle = {};
+}
+
+Measurement::~Measurement() {
+  current = nullptr;
+  Wait::is_timed = false;
 }
 
 void Measurement::record(const Call& call, std::size_t bytes,

@@ -46,7 +46,7 @@ class Measurement {
 
   Measurement();
   Measurement(const Measurement&) = delete;
-  ~Measurement() { current = nullptr; }
+  ~Measurement();
 
   // Of a call in which all ranks meet first. The meeting does not count as moving data.
   struct Meeting {
