@@ -142,11 +142,10 @@ def finish() -> None:
         raise failure
 
 
-def drain() -> Exception | None:
-    """Waits for the queued calls. If the last one failed, its error is logged and returned."""
+def drain() -> None:
+    """Waits for the queued calls. If the last one failed, its error is logged."""
     if failure := _wait():
         _report(failure)
-    return failure
 
 
 def track_all() -> None:
@@ -154,10 +153,10 @@ def track_all() -> None:
         dispatched({frozenset(): marker})
 
 
-def settle() -> Exception | None:
+def settle() -> None:
     """Waits for all programs, before Python itself uses MPI or a transport."""
     track_all()
-    return drain()
+    drain()
 
 
 def give_up() -> None:
