@@ -9,9 +9,9 @@
 #include "base/settings.h"
 #include "handlers/checks.h"
 #include "handlers/targets.h"
+#include "health/remote_status.h"
+#include "health/shutdown.h"
 #include "runtime/bytes.h"
-#include "runtime/ending.h"
-#include "runtime/inquiry.h"
 #include "runtime/registry.h"
 #include "runtime/requests.h"
 #include "runtime/watchdog.h"
@@ -40,7 +40,7 @@ NB_MODULE(_native, m) {
       .def_rw("staging_bytes", &Settings::staging_bytes)
       .def_rw("nccl_library", &Settings::nccl_library)
       .def_rw("node", &Settings::node)
-      .def_rw("crowded", &Settings::crowded);
+      .def_rw("oversubscribed", &Settings::oversubscribed);
   m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
 
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
@@ -72,9 +72,10 @@ NB_MODULE(_native, m) {
       "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a, "identity"_a);
   m.def("name_communicator", &set_communicator_name, "id"_a, "name"_a);
   m.def(
-      "meet",
+      "checked_barrier",
       [](std::int64_t id, std::string_view what, std::string_view site) {
-        registry::find(id)->meet(Call{what, site, std::hash<std::string_view>{}(what)}.compared());
+        registry::find(id)->checked_barrier(
+            Call{what, site, std::hash<std::string_view>{}(what)}.compared());
       },
       "id"_a, "what"_a, "site"_a, without_gil);
   m.def(
@@ -96,25 +97,25 @@ NB_MODULE(_native, m) {
       without_gil);
 
   m.def(
-      "lapse",
+      "report_skipped_calls",
       [](std::int64_t id, std::uint32_t lost, bool loses_messages) {
-        if (const auto comm = registry::try_find(id)) comm->lockstep.lapse(lost, loses_messages);
+        if (const auto comm = registry::try_find(id)) comm->desync.skip_calls(lost, loses_messages);
       },
       "id"_a, "lost"_a, "loses_messages"_a);
   m.def(
-      "is_troubled", [](std::int64_t id) { return registry::find(id)->lockstep.is_troubled(); },
+      "needs_recovery", [](std::int64_t id) { return registry::find(id)->desync.needs_recovery(); },
       "id"_a);
   m.def(
       "set_recovering",
       [](std::int64_t id, bool is_recovering) {
-        registry::find(id)->lockstep.set_recovering(is_recovering);
+        registry::find(id)->desync.set_recovering(is_recovering);
       },
       "id"_a, "is_recovering"_a);
   m.def(
       "wait_until_all_recover",
       [](std::int64_t id, std::string_view site) {
         const journal::Activity activity(id, {"recover()", site, 0});
-        registry::find(id)->lockstep.wait_until_all_recover();
+        registry::find(id)->desync.wait_until_all_recover();
       },
       "id"_a, "site"_a, without_gil);
   m.def("drop_requests", [](std::int64_t id) { requests::drop(*registry::find(id)); }, "id"_a);
@@ -122,16 +123,16 @@ NB_MODULE(_native, m) {
       "restart",
       [](std::int64_t id, std::int64_t fresh) { registry::find(id)->restart(mpi::handle(fresh)); },
       "id"_a, "fresh"_a, without_gil);
-  m.def("calm_down", &presence::calm_down);
+  m.def("clear_alarm", &status_table::clear_alarm);
 
   m.def(
-      "open_inquiries", [](std::int64_t handle) { inquiry::open(mpi::handle(handle)); },
+      "open_remote_status", [](std::int64_t handle) { remote_status::open(mpi::handle(handle)); },
       "handle"_a);
   m.def(
-      "open_presence",
+      "open_status_table",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks) {
         const Group node{mpi::handle(handle), rank, static_cast<int>(world_ranks.size())};
-        return presence::open(node, std::move(world_ranks));
+        return status_table::open(node, std::move(world_ranks));
       },
       "handle"_a, "rank"_a, "world_ranks"_a, without_gil);
   m.def("start_watchdog", &watchdog::start);
@@ -147,25 +148,25 @@ NB_MODULE(_native, m) {
       "what"_a, "site"_a, "blocking"_a);
 
   m.def(
-      "prepare_ending",
+      "prepare_shutdown",
       [](bool finalize, bool mpi4py_finalizes) {
-        ending::prepare(finalize, mpi4py_finalizes);
+        shutdown::prepare(finalize, mpi4py_finalizes);
         // The last to register runs first, so this comes before mpi4py's own.
-        if (Py_AtExit(ending::after_python) != 0)
+        if (Py_AtExit(shutdown::after_python) != 0)
           throw Error("Python has no room for another exit function");
       },
       "finalize"_a, "mpi4py_finalizes"_a);
   m.def(
-      "join_ending",
+      "join_shutdown",
       [](std::int64_t handle, bool sees_everyone) {
-        ending::join(mpi::handle(handle), sees_everyone);
+        shutdown::join(mpi::handle(handle), sees_everyone);
       },
       "handle"_a, "sees_everyone"_a);
-  m.def("begin_ending", &ending::begin, "may_abort"_a);
-  m.def("fail", &ending::fail, "status"_a, "how"_a);
-  m.def("leave", [] { presence::advance(presence::Stage::kLeft); });
-  m.def("worst_status", &presence::worst_status);
-  m.def("say_farewell", &ending::say_farewell, without_gil);
+  m.def("begin_shutdown", &shutdown::begin, "may_abort"_a);
+  m.def("fail", &shutdown::fail, "status"_a, "how"_a);
+  m.def("leave", [] { status_table::advance(status_table::Stage::kLeft); });
+  m.def("worst_status", &status_table::worst_status);
+  m.def("wait_at_exit_barrier", &shutdown::wait_at_exit_barrier, without_gil);
 
   m.def(
       "outstanding_requests",
@@ -173,16 +174,16 @@ NB_MODULE(_native, m) {
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
 
-  nb::class_<profile::Tally>(m, "Tally")
-      .def_ro("site", &profile::Tally::site)
-      .def_ro("function", &profile::Tally::function)
-      .def_ro("calls", &profile::Tally::calls)
-      .def_ro("bytes", &profile::Tally::bytes)
-      .def_ro("moving", &profile::Tally::moving)
-      .def_ro("waiting", &profile::Tally::waiting)
-      .def_ro("last", &profile::Tally::last);
+  nb::class_<profile::Counters>(m, "Counters")
+      .def_ro("site", &profile::Counters::site)
+      .def_ro("function", &profile::Counters::function)
+      .def_ro("calls", &profile::Counters::calls)
+      .def_ro("bytes", &profile::Counters::bytes)
+      .def_ro("moving", &profile::Counters::moving)
+      .def_ro("waiting", &profile::Counters::waiting)
+      .def_ro("last", &profile::Counters::last);
   m.def("set_profile_scopes", &profile::set_scopes, "scopes"_a);
-  m.def("profile_tallies", &profile::tallies);
+  m.def("profile_counters", &profile::counters);
 
   m.def(
       "open_xla_bridge",
@@ -197,7 +198,7 @@ NB_MODULE(_native, m) {
   m.def("mpi_may_be_cuda_aware", &mpi::may_be_cuda_aware);
   m.def("keep_nccl", &gpu::keep_nccl, without_gil);
   m.def("take_gpu_failure", [] {
-    const auto refusal = checks::take_late_refusal(), failure = gpu::take_nccl_failure();
+    const auto refusal = checks::take_deferred_error(), failure = gpu::take_nccl_failure();
     return failure ? failure : refusal;
   });
 

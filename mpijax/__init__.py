@@ -5,18 +5,17 @@ import pkgutil
 # In a checkout this folder shadows the installed package, which alone holds the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ._runtime.settings import config as _config
+from ._platform.settings import config as _config
 
 if _config.sharding:  # This has to come before anything imports JAX.
-    from ._runtime import bridge_library as _bridge_library
+    from ._xla_bridge import bridge_library as _bridge_library
 
     _bridge_library.import_jaxlib()
 
-from . import compat, linalg, random, stats
+from . import _lifecycle, compat, linalg, random, stats
+from ._lifecycle import init, is_initialized
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
-from ._primitive.sealing import jit
-from ._runtime import lifecycle as _lifecycle
-from ._runtime.lifecycle import init, is_initialized
+from ._primitive.fast_dispatch import jit
 from ._runtime.recovery import recover
 from .autodiff import grad, replicated, value_and_grad
 from .collectives import (

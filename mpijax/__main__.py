@@ -15,10 +15,11 @@ import numpy as np
 import mpijax
 
 from . import _native
-from ._runtime import bridge_library, cuda, mpi
+from ._platform import cuda, mpi
+from ._platform.mpi import MPI
+from ._platform.placement import Placement
 from ._runtime.communicator import placements as _placements
-from ._runtime.mpi import MPI
-from ._runtime.placement import Placement
+from ._xla_bridge import bridge_library
 
 mpijax.init()
 RANK, SIZE = mpijax.rank(), mpijax.size()

@@ -11,10 +11,10 @@ from jax.extend.core import valid_jaxtype
 
 from ._arrays.float0 import is_float0
 from ._arrays.leaves import PyTree, is_inexact, label
-from ._arrays.passengers import Passengers
+from ._arrays.static_leaves import StaticLeaves
 from ._jax.private import is_eager
 from ._ops import reduce as reducing
-from ._primitive.modes import lenient
+from ._primitive.modes import strict_modes_off
 from ._primitive.operation import Operation, plan_for
 from .collectives import allreduce
 from .comm import CommLike, resolve
@@ -36,7 +36,7 @@ def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
     ``config.strict`` the others are checked, as by ``assert_replicated``.
     """
     plan = plan_for("replicated", comm)
-    others = Passengers(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
+    others = StaticLeaves(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
     with_paths, structure = jax.tree.flatten_with_path(others.rest)
     if config.strict and with_paths:
         check_replicas(others.rest, "replicated", "x", comm=comm)
@@ -47,7 +47,7 @@ def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
     return others.rejoin(jax.tree.unflatten(structure, marked))
 
 
-def _constants_in(argument: PyTree, allow_int: bool) -> Passengers:
+def _constants_in(argument: PyTree, allow_int: bool) -> StaticLeaves:
     """An argument that is one leaf stays, so that JAX says what is wrong with it."""
 
     def is_constant(leaf: Any) -> bool:
@@ -55,7 +55,7 @@ def _constants_in(argument: PyTree, allow_int: bool) -> Passengers:
             return not allow_int
         return not isinstance(leaf, _ARRAYS) and not valid_jaxtype(leaf)
 
-    return Passengers(argument, lambda leaf: leaf is not argument and is_constant(leaf))
+    return StaticLeaves(argument, lambda leaf: leaf is not argument and is_constant(leaf))
 
 
 def _flags(replicated: Any, count: int) -> list[bool]:
@@ -112,7 +112,7 @@ def value_and_grad(
         value, aux = value if has_aux else (value, None)
         shared = {i: grad for i, grad in enumerate(grads) if flags[i]}
         value, shared = allreduce((value, shared), "mean", comm=comm)
-        with lenient():
+        with strict_modes_off():
             grads = tuple(
                 shared[i]
                 if flags[i]

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arrays import passengers, placeholders
+from ._arrays import placeholders, static_leaves
 from ._arrays.leaves import PyTree, as_arrays, check_arrays, widened
 from ._ops import move, operators
 from ._ops import reduce as reducing
 from ._ops.operators import fold, is_function
 from ._ops.reduce import Reduction, reduce_with
+from ._platform import checks
 from ._primitive import lazy_zeros
 from ._primitive.eager import collective, public
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Plan
-from ._runtime import checks
 from ._runtime.communicator import root_in
 from .comm import CommLike, resolve
 
@@ -112,7 +112,7 @@ def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
     """
     if isinstance(x, Array):
         return _bcast(x, root, comm=comm)
-    functions = passengers.Passengers(x, passengers.is_function)
+    functions = static_leaves.StaticLeaves(x, static_leaves.is_function)
     return functions.rejoin(_bcast(functions.rest, root, comm=comm))
 
 

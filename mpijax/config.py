@@ -1,5 +1,5 @@
 """Settings. Each is an attribute of ``mpijax.config`` and an ``MPIJAX_*`` environment variable."""
 
-from ._runtime.settings import SETTINGS, Config, Setting, config, parse
+from ._platform.settings import SETTINGS, Config, Setting, config, parse
 
 __all__ = ["SETTINGS", "Config", "Setting", "config", "parse"]

@@ -13,10 +13,10 @@ from jax import Array
 from ._arrays import placeholders
 from ._arrays.leaves import PyTree, as_arrays
 from ._ops import halos
+from ._platform import checks
+from ._platform.mpi import MPI
 from ._primitive.eager import collective, public
 from ._primitive.operation import plan_for
-from ._runtime import checks
-from ._runtime.mpi import MPI
 from .collectives import root_operand
 from .comm import Comm, CommLike, resolve
 from .partitions import part_of
@@ -80,7 +80,7 @@ class Grid:
             )
         self.periodic = tuple(map(bool, flags))
         self.coords = tuple(map(int, np.unravel_index(parent.rank, self.shape)))
-        parent._meet(repr(self))
+        parent._checked_barrier(repr(self))
         self.comm = parent.dup("grid")
         axes = range(len(self.shape))
         self._lines = [self.comm.split(self._rank_at(i, 0), name=f"grid axis {i}") for i in axes]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from ._platform import call_sites
 from ._primitive.eager import collective
-from ._runtime import call_sites, lapses, queue
+from ._runtime import queue, skipped_calls
 from ._runtime.communicator import Comm, CommLike, check_eager, resolve, root_in
 
 
@@ -18,15 +19,15 @@ def _gather(
     """Each rank's bytes, on the root or on all ranks."""
     arrives = root in (None, comm.rank)
     joined = bytearray(sum(counts) * arrives)
-    queue.take_turn()
-    queue.settle()
+    queue.wait_before_dispatch()
+    queue.wait_for_all_programs()
     where = call_sites.caller(), call_sites.called()
     try:
         _native.gather_bytes(
             comm._id, what, *where, own, joined, counts, -1 if root is None else root
         )
     except RuntimeError as error:
-        lapses.exempt(error)  # the other ranks have been told
+        skipped_calls.mark_reported(error)  # the other ranks have been told
         raise
     ends = np.cumsum(counts).tolist()
     return [
@@ -58,7 +59,7 @@ def _exchange(what: str, obj: Any, sends: bool, root: int | None, comm: Comm) ->
         f"mpijax: obj cannot be pickled on rank {rank}, so nothing was sent: "
         f"{bytes(reasons[rank]).decode()}"
     )
-    lapses.exempt(failure)  # all ranks raise it
+    skipped_calls.mark_reported(failure)  # all ranks raise it
     raise failure from cause
 
 
@@ -66,7 +67,7 @@ def _load(pickled: Any) -> Any:
     try:
         return pickle.loads(pickled)
     except Exception as error:
-        lapses.exempt(error)  # the call itself has been made
+        skipped_calls.mark_reported(error)  # the call itself has been made
         raise
 
 

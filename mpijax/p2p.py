@@ -6,9 +6,9 @@ from ._arrays import placeholders
 from ._arrays.leaves import Leaves, PyTree, as_arrays
 from ._ops import envelopes, messages, move
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._platform import checks
 from ._primitive.eager import public
 from ._primitive.operation import Arrays, plan_for
-from ._runtime import checks
 from .comm import CommLike, resolve
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ._runtime import checks
+from ._platform import checks
 from ._runtime.communicator import Comm, CommLike, resolve
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ._runtime import queue
-from ._runtime.tallies import Profile, ProfileRow, Recording
+from ._runtime.profiler import Profile, ProfileRow, Recording
 from .comm import CommLike, resolve
 from .objects import everyones
 
@@ -18,13 +18,13 @@ def profile(*, comm: CommLike = None) -> Iterator[Profile]:
     Collective and eager. Afterwards ``print(p)`` shows the same table on every rank.
     """
     comm, result = resolve(comm), Profile()
-    comm._meet("profile()")
+    comm._checked_barrier("profile()")
     recording = Recording(comm._members)
     try:
         yield result
     finally:
         try:
-            queue.settle()
+            queue.wait_for_all_programs()
         finally:
             own = recording.stop()
     result._fill(everyones("profile(at its end)", own, comm))

@@ -13,11 +13,11 @@ from ._arrays import placeholders
 from ._arrays.leaves import Leaves, PyTree, as_arrays, as_control, check_arrays
 from ._jax.private import is_eager
 from ._ops import move
+from ._platform import checks
 from ._primitive import lazy_zeros
 from ._primitive.eager import collective, public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
-from ._runtime import checks
 from ._runtime.communicator import root_in
 from .collectives import root_operand, scatter_rows
 from .comm import Comm, CommLike, resolve

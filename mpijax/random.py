@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ._jax.private import is_eager
-from ._primitive.modes import lenient
+from ._primitive.modes import strict_modes_off
 from .collectives import bcast
 from .comm import CommLike, resolve
 from .partitions import Partition
@@ -20,7 +20,7 @@ _RANK_STREAMS, _ITEM_STREAMS = np.uint32(0xFFFF_FF6D), np.uint32(0xFFFF_FF6E)
 
 def rank_key(key: Array, *, comm: CommLike = None) -> Array:
     """A key of this rank's own, independent of the other ranks' and of ``split(key)``."""
-    with lenient():
+    with strict_modes_off():
         return jax.random.fold_in(jax.random.fold_in(key, _RANK_STREAMS), resolve(comm).rank)
 
 
@@ -40,7 +40,7 @@ def item_keys(key: Array, part: Partition, *, comm: CommLike = None) -> Array:
         raise TypeError(f"mpijax: part must come from mpijax.partition(n), and not be {part!r}")
     if part.total >= 2**32:
         raise ValueError(f"mpijax: part has {part.total} items; keys are for fewer than 2**32")
-    with lenient():
+    with strict_modes_off():
         return _keys_of(key, part)
 
 
@@ -52,7 +52,7 @@ def shared_key(key: Array | None = None, *, comm: CommLike = None) -> Array:
                 "mpijax: shared_key(key=None) under a JAX transformation would compile one fixed "
                 "key into the program. Make the key outside, and pass it in."
             )
-        with lenient():
+        with strict_modes_off():
             words = jax.random.key_data(jax.random.key(0)).shape
             entropy = np.frombuffer(secrets.token_bytes(4 * words[0]), np.uint32)
             key = jax.random.wrap_key_data(jnp.asarray(entropy))

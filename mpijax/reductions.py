@@ -15,10 +15,10 @@ from jax import Array
 from ._arrays.leaves import PyTree, as_arrays, float_dtype, is_inexact, widened
 from ._arrays.scaling import scaled, times
 from ._ops import reduce as reducing
+from ._platform import checks
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
-from ._runtime import checks
 from ._summaries.exact import exactly
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum

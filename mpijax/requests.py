@@ -18,7 +18,7 @@ from ._ops import envelopes, messages, operators
 from ._ops import reduce as reducing
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
 from ._primitive.eager import public
-from ._primitive.modes import lenient
+from ._primitive.modes import strict_modes_off
 from ._primitive.operation import Arrays, Operation, plan_for
 from ._primitive.plan import Plan
 from .comm import Comm, CommLike, resolve
@@ -62,7 +62,7 @@ class Request:
             return self.wait(), output
         # XLA drops optimization barriers before it orders the work, but keeps a branch whole.
         traced, shapes = jax.make_jaxpr(lambda: f(*args), return_shape=True)()
-        with lenient():
+        with strict_modes_off():
             handle, leaves = jax.lax.cond(
                 _is_started(self._handle),
                 lambda: (self._handle, list(jaxpr_as_fun(traced)())),

@@ -57,7 +57,7 @@ def _end_job(error: BaseException) -> None:
     has_launcher = "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ
     if code and has_launcher and "mpijax._native" not in sys.modules:
         importlib.import_module("mpijax")
-    lifecycle = sys.modules.get("mpijax._runtime.lifecycle")
+    lifecycle = sys.modules.get("mpijax._lifecycle")
     if lifecycle and isinstance(error, SystemExit):
         lifecycle.exit_with(code)
 

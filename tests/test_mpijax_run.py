@@ -119,7 +119,7 @@ def test_nobody_else_loads_the_bridge(tmp_path):
     source = """
         assert mpijax.allreduce(1) == 1 and not jax.distributed.is_initialized()
         assert "xla_bridge" not in open("/proc/self/maps").read()
-        assert not {"mpijax._runtime.sharding", "mpijax._jax.distributed"} & set(sys.modules)
+        assert not {"mpijax._xla_bridge.sharding", "mpijax._jax.distributed"} & set(sys.modules)
     """
     run(None, [write_script(tmp_path, source)]).succeeded()
 

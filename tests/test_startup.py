@@ -204,14 +204,14 @@ def test_settings_are_read_as_people_write_them(tmp_path):
     ],
 )
 def test_ranks_under_a_small_cpu_quota_are_crowded(tmp_path, groups, files):
-    from mpijax._runtime import cpu_quota, placement
+    from mpijax._platform import cpu_quota, placement
 
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         os.makedirs((tmp_path / name).parent, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     own = placement.Placement(0, "host", 2**64 - 1, tuple(cpu_quota.quotas(tmp_path)), "", False)
-    assert [placement.is_crowded(own, [own] * ranks) for ranks in (2, 8)] == [False, True]
+    assert [placement.is_oversubscribed(own, [own] * ranks) for ranks in (2, 8)] == [False, True]
 
 
 def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):

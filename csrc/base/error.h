@@ -27,7 +27,7 @@ struct Error : std::runtime_error {
 };
 
 // A refusal that leaves the ranks in step.
-struct Refusal : Error {
+struct RecoverableError : Error {
   using Error::Error;
 };
 

@@ -26,8 +26,8 @@ struct Settings {
   // Found at start-up.
   int world_rank = -1;  // for messages; -1 until MPI has started
   std::string nccl_library;
-  int node = 0;          // the same for ranks that see the same GPUs
-  bool crowded = false;  // more ranks run here than there are cores for them
+  int node = 0;                 // the same for ranks that see the same GPUs
+  bool oversubscribed = false;  // more ranks run here than there are cores for them
 };
 
 inline Settings settings;

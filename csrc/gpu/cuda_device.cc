@@ -64,7 +64,8 @@ int device_count() {
 
 CudaDevice::CudaDevice(CUstream_st* stream) : Device(Memory::kGpu), stream(stream) {
   if (!has_driver())
-    throw Refusal("libcuda.so.1 is missing or older than CUDA 11.4; update the NVIDIA driver");
+    throw RecoverableError(
+        "libcuda.so.1 is missing or older than CUDA 11.4; update the NVIDIA driver");
   call(cuStreamGetCtx, stream, &context);
   call(cuCtxPushCurrent_v2, context);
 }

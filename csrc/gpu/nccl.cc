@@ -24,7 +24,7 @@ void check_code(int code, const char* what) {
 }
 
 template <class... Args>
-void call(const Symbol<Args...>& symbol, std::type_identity_t<Args>... args) {
+void call_nccl(const Symbol<Args...>& symbol, std::type_identity_t<Args>... args) {
   check_code(symbol.address(args...), symbol.name);
 }
 
@@ -69,7 +69,7 @@ struct Queued {
     call.entry.call.insert(0, "NCCL's ");
   }
   Mark begun, ended;
-  RunningCall call{++calls_queued, journal::current(), journal::state.turn};
+  RunningCall call{++calls_queued, journal::current(), journal::state.sequence_number};
 };
 
 class Nccl : public DeviceTransport {
@@ -88,7 +88,7 @@ class Nccl : public DeviceTransport {
   }
 
   std::string name() const override { return "nccl"; }
-  void distrust() override { is_healthy_ = false; }
+  void abort_on_close() override { is_healthy_ = false; }
 
   bool supports(const Collective& c) const override {
     return c.kind != Kind::kScan && std::ranges::all_of(c.leaves, [](const Leaf& l) {
@@ -142,7 +142,7 @@ class Nccl : public DeviceTransport {
 
  private:
   void enqueue_all(const Collective& c) {
-    call(ncclGroupStart);
+    call_nccl(ncclGroupStart);
     try {
       for (const Leaf& leaf : c.leaves) {
         if (leaf.row_bytes != 0) enqueue(c, leaf, CudaDevice::of(*c.device).stream);
@@ -151,7 +151,7 @@ class Nccl : public DeviceTransport {
       ncclGroupEnd.address();  // XLA uses NCCL from this thread too
       throw;
     }
-    call(ncclGroupEnd);
+    call_nccl(ncclGroupEnd);
   }
 
   void enqueue(const Collective& c, const Leaf& leaf, CUstream_st* stream) {
@@ -160,20 +160,22 @@ class Nccl : public DeviceTransport {
       const auto [type, op] = *reduction_for(*leaf.kernel);
       const std::size_t count = bytes / leaf.kernel->width;
       if (c.kind == Kind::kReduce)
-        return call(ncclReduce, leaf.in, leaf.out, count, type, op, c.root, comm_, stream);
-      return call(c.kind == Kind::kAllreduce ? ncclAllReduce : ncclReduceScatter, leaf.in, leaf.out,
-                  count, type, op, comm_, stream);
+        return call_nccl(ncclReduce, leaf.in, leaf.out, count, type, op, c.root, comm_, stream);
+      return call_nccl(c.kind == Kind::kAllreduce ? ncclAllReduce : ncclReduceScatter, leaf.in,
+                       leaf.out, count, type, op, comm_, stream);
     }
     if (c.kind == Kind::kBcast)
-      return call(ncclBroadcast, leaf.in, leaf.out, bytes, kUint8, c.root, comm_, stream);
+      return call_nccl(ncclBroadcast, leaf.in, leaf.out, bytes, kUint8, c.root, comm_, stream);
     if (c.kind == Kind::kAllgather && !c.ragged)
-      return call(ncclAllGather, leaf.in, leaf.out, bytes, kUint8, comm_, stream);
+      return call_nccl(ncclAllGather, leaf.in, leaf.out, bytes, kUint8, comm_, stream);
     for (int peer = 0; peer < std::ssize(c.sent); ++peer) {
       const Rows out = c.sent[peer], in = c.received[peer];
       if (out.count)
-        call(ncclSend, leaf.in + out.first * bytes, out.count * bytes, kUint8, peer, comm_, stream);
+        call_nccl(ncclSend, leaf.in + out.first * bytes, out.count * bytes, kUint8, peer, comm_,
+                  stream);
       if (in.count)
-        call(ncclRecv, leaf.out + in.first * bytes, in.count * bytes, kUint8, peer, comm_, stream);
+        call_nccl(ncclRecv, leaf.out + in.first * bytes, in.count * bytes, kUint8, peer, comm_,
+                  stream);
     }
   }
 
@@ -185,7 +187,7 @@ class Nccl : public DeviceTransport {
 
 }  // namespace
 
-std::optional<RunningCall> patrol_nccl() {
+std::optional<RunningCall> poll_nccl() {
   const std::lock_guard lock(mutex);
   std::optional<RunningCall> oldest;
   for (Nccl* const nccl : communicators) {
@@ -210,7 +212,7 @@ std::optional<std::string> take_nccl_failure() {
 }
 
 void keep_nccl() {
-  patrol_nccl();  // which forgets the finished calls, while CUDA is still there
+  poll_nccl();  // which forgets the finished calls, while CUDA is still there
   is_kept = true;
 }
 

@@ -54,12 +54,12 @@ void Routes::agree(const Device& device) {
   const bool nccl = std::ranges::all_of(facts, &Facts::nccl);
   const bool aware_mpi = std::ranges::all_of(facts, &Facts::aware_mpi);
   if (wanted == "mpi" && !aware_mpi) {
-    throw Refusal(
+    throw RecoverableError(
         "MPIJAX_GPU_TRANSPORT=mpi, but the MPI library reports no CUDA support; use staged or "
         "nccl");
   }
   if (wanted == "nccl" && !nccl) {
-    throw Refusal(
+    throw RecoverableError(
         "MPIJAX_GPU_TRANSPORT=nccl, but a rank cannot load libnccl.so.2; install NCCL or use "
         "staged");
   }
@@ -69,7 +69,7 @@ void Routes::agree(const Device& device) {
     if (DeviceTransportPtr made = make_nccl(group_)) {
       direct_.push_back(std::move(made));
     } else if (wanted == "nccl") {
-      throw Refusal(
+      throw RecoverableError(
           "MPIJAX_GPU_TRANSPORT=nccl, but NCCL failed to start; run with NCCL_DEBUG=WARN to see "
           "why");
     } else if (group_.rank == 0) {
@@ -106,8 +106,8 @@ Transport& Routes::run(const Collective& original) {
   return chosen;
 }
 
-void Routes::distrust() {
-  for (const DeviceTransportPtr& transport : direct_) transport->distrust();
+void Routes::abort_on_close() {
+  for (const DeviceTransportPtr& transport : direct_) transport->abort_on_close();
 }
 
 }  // namespace mpijax::gpu

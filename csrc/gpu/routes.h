@@ -15,7 +15,7 @@ class Routes {
 
   // Runs the collective, and gives the transport that did.
   Transport& run(const Collective& c);
-  void distrust();
+  void abort_on_close();
 
  private:
   void agree(const Device& device);

@@ -14,7 +14,7 @@ class DeviceTransport : public Transport {
   // Whether it gives this collective our semantics. All ranks get the same answer.
   virtual bool supports(const Collective&) const { return true; }
   // The other ranks may not take part in its end.
-  virtual void distrust() {}
+  virtual void abort_on_close() {}
 };
 
 using DeviceTransportPtr = std::unique_ptr<DeviceTransport>;
@@ -40,7 +40,7 @@ struct RunningCall {
 };
 
 // For the watchdog: aborts the communicators whose work has failed, and gives the oldest such call.
-std::optional<RunningCall> patrol_nccl();
+std::optional<RunningCall> poll_nccl();
 // Work whose partner never comes ends in no other way. Does nothing if the call has ended.
 void abort_nccl(std::uint64_t serial, const std::string& reason);
 // Why a communicator was aborted, once.

@@ -98,7 +98,7 @@ void now(const Frame& frame, std::span<const Leaf> leaves) {
     const std::string fault =
         fault_in(leaf.kernel->op, {copy.get(), leaf.row_bytes},
                  [&](auto name) { return frame.option<std::string_view>(name); });
-    if (!fault.empty()) throw Refusal(fault);
+    if (!fault.empty()) throw RecoverableError(fault);
   }
 }
 
@@ -125,7 +125,7 @@ void later(const Frame& frame, std::span<const Leaf> leaves) {
   }
 }
 
-std::optional<std::string> take_late_refusal() {
+std::optional<std::string> take_deferred_error() {
   const std::lock_guard lock(mutex);
   check_what_has_arrived();
   return std::exchange(refusal, std::nullopt);

@@ -12,6 +12,6 @@ void now(const Frame& frame, std::span<const Leaf> leaves);
 
 // Without waiting for the stream. The fault is kept for Python, which asks once it has waited.
 void later(const Frame& frame, std::span<const Leaf> leaves);
-std::optional<std::string> take_late_refusal();
+std::optional<std::string> take_deferred_error();
 
 }  // namespace mpijax::checks

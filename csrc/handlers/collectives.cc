@@ -126,12 +126,12 @@ Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
   frame.maximise(news);
   longest = news[0];
   if (news[1] >= 0) {
-    throw Refusal("the send_counts of rank ", news[1],
-                  " are negative, or add up to more rows than its x has");
+    throw RecoverableError("the send_counts of rank ", news[1],
+                           " are negative, or add up to more rows than its x has");
   }
   if (news[2] >= 0) {
-    throw Refusal("rank ", news[2] % size, " would receive ", news[2] / size,
-                  " rows, more than its capacity; raise capacity. Nothing was sent.");
+    throw RecoverableError("rank ", news[2] % size, " would receive ", news[2] / size,
+                           " rows, more than its capacity; raise capacity. Nothing was sent.");
   }
 }
 

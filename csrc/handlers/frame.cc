@@ -23,7 +23,7 @@ Element element_of(ffi::DataType type) {
     case ffi::F64: return Element::kFloat64;
     case ffi::C64: return Element::kComplex64;
     case ffi::C128: return Element::kComplex128;
-    default: throw Refusal("malformed custom call: this dtype cannot be reduced");
+    default: throw RecoverableError("malformed custom call: this dtype cannot be reduced");
   }
   // clang-format on
 }

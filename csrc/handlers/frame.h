@@ -34,7 +34,7 @@ struct Array {
 
 // Python never lowers a call that fails this, but a handler trusts no size.
 inline void require(bool condition, const char* expectation) {
-  if (!condition) throw Refusal("malformed custom call: expected ", expectation);
+  if (!condition) throw RecoverableError("malformed custom call: expected ", expectation);
 }
 
 class Frame {

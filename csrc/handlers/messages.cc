@@ -27,13 +27,14 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
   const std::int64_t peer = control_at(frame, operand), tag = control_at(frame, operand + 1);
   const int size = frame.comm.group.size;
   if (peer != constants.proc_null && (peer < 0 || peer >= size)) {
-    throw Refusal(receives ? "source=" : "dest=", peer,
-                  " is not a rank of this communicator; pass a "
-                  "number from 0 to ",
-                  size - 1, ", or MPI.PROC_NULL for nobody");
+    throw RecoverableError(receives ? "source=" : "dest=", peer,
+                           " is not a rank of this communicator; pass a "
+                           "number from 0 to ",
+                           size - 1, ", or MPI.PROC_NULL for nobody");
   }
   if (tag < 0 || tag >= mpi::user_tags()) {
-    throw Refusal("tag=", tag, " is out of range; pass a number from 0 to ", mpi::user_tags() - 1);
+    throw RecoverableError("tag=", tag, " is out of range; pass a number from 0 to ",
+                           mpi::user_tags() - 1);
   }
   return {receives && frame.option("any_source") ? constants.any_source : static_cast<int>(peer),
           receives && frame.option("any_tag") ? constants.any_tag : static_cast<int>(tag),
@@ -42,8 +43,8 @@ Envelope envelope_at(const Frame& frame, std::size_t operand, Transfer::Mode mod
 
 // For a call that is now sure to be made.
 void account_for(const Frame& frame, int dest, int source) {
-  if (dest != constants.proc_null) frame.comm.lockstep.before_sending_to(dest);
-  if (source != constants.proc_null) frame.comm.lockstep.count_receive();
+  if (dest != constants.proc_null) frame.comm.desync.before_sending_to(dest);
+  if (source != constants.proc_null) frame.comm.desync.count_receive();
 }
 
 std::span<const Span> operand_spans(const Frame& frame, std::size_t count) {
@@ -205,8 +206,8 @@ void wait(const Frame& frame) {
     }
     if (!std::ranges::equal(own, request.result_bytes, {}, &Span::bytes) ||
         lanes % ids.size() != 0) {
-      throw Refusal("this request was reshaped since ", request.what,
-                    "; wait for it as it was returned");
+      throw RecoverableError("this request was reshaped since ", request.what,
+                             "; wait for it as it was returned");
     }
     complete(request);
     const Envelope status = requests::take(ids[i])->deliver(own, storing(frame));

@@ -59,10 +59,11 @@ void assert_replicated(const Frame& frame) {
   if (differing.empty()) return;
   const std::string others =
       differing.size() > 1 ? text(" In all, ", differing.size(), " leaves differ.") : "";
-  throw Refusal(line_of(frame.option<std::string_view>("names"), differing[0]),
-                " is not replicated: it has ", name_holders(frame, own[differing[0]]), ".", others,
-                " Start from one rank's value with mpijax.bcast, and update it with mpijax.grad "
-                "rather than jax.grad.");
+  throw RecoverableError(
+      line_of(frame.option<std::string_view>("names"), differing[0]), " is not replicated: it has ",
+      name_holders(frame, own[differing[0]]), ".", others,
+      " Start from one rank's value with mpijax.bcast, and update it with mpijax.grad "
+      "rather than jax.grad.");
 }
 
 }  // namespace mpijax::operations

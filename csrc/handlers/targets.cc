@@ -28,7 +28,7 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
     require(header.size() == kHeaderSize, "a header");
     const auto comm = registry::find(header[kCommunicator]);
     if (comm->membership.layout != header[kLayout]) {
-      throw Refusal(
+      throw RecoverableError(
           "this program was compiled for another rank or another set of ranks; trace it again");
     }
     const Call call =
@@ -66,30 +66,34 @@ auto with_arguments(Binding binding) {
       .template Attr<std::string_view>("function");
 }
 
-template <Operation kOperation>
-XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
-  static auto* const handler =
-      with_arguments(ffi::Ffi::Bind())
-          .To([](auto... all) { return execute(kOperation, std::nullopt, all...); })
-          .release();
-  return handler->Call(frame);
+// The operation is an argument rather than a template parameter, because XLA's binding templates
+// take a second to compile for each instantiation.
+const ffi::Ffi* make_cpu_handler(Operation operation) {
+  return with_arguments(ffi::Ffi::Bind())
+      .To([operation](auto... all) { return execute(operation, std::nullopt, all...); })
+      .release();
 }
 
-template <Operation kOperation>
-XLA_FFI_Error* on_cuda(XLA_FFI_CallFrame* frame) {
-  static auto* const handler =
-      with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>())
-          .To([](auto... all) { return execute(kOperation, all...); })
-          .release();
+const ffi::Ffi* make_cuda_handler(Operation operation) {
+  return with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>())
+      .To([operation](auto... all) { return execute(operation, all...); })
+      .release();
+}
+
+// XLA registers a plain function pointer for each target.
+template <const ffi::Ffi* (*kMakeHandler)(Operation), Operation kOperation>
+XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* const handler = kMakeHandler(kOperation);
   return handler->Call(frame);
 }
 
 }  // namespace
 
 std::map<std::string, void*> targets(bool cuda) {
-#define MPIJAX_TARGET(name) \
-  {"mpijax_" #name,         \
-   reinterpret_cast<void*>(cuda ? &on_cuda<operations::name> : &on_cpu<operations::name>)},
+#define MPIJAX_TARGET(name)                                                         \
+  {"mpijax_" #name,                                                                 \
+   reinterpret_cast<void*>(cuda ? &entry_point<make_cuda_handler, operations::name> \
+                                : &entry_point<make_cpu_handler, operations::name>)},
   return {MPIJAX_OPERATIONS(MPIJAX_TARGET)};
 #undef MPIJAX_TARGET
 }

@@ -45,7 +45,7 @@ auto& stop_reason = *new std::string;  // never destroyed: the watchdog runs unt
 Activity::Activity(std::int64_t comm_id, const Call& call) {
   const std::lock_guard lock(mutex);
   if (state.busy.load(std::memory_order_acquire)) {
-    throw Refusal(
+    throw RecoverableError(
         "another thread is in a call, and their order is undefined; communicate from one thread");
   }
   const std::uint64_t serial = state.serial.load(std::memory_order_relaxed) + 1;

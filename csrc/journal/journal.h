@@ -18,10 +18,10 @@ struct State {
   std::atomic<std::uint64_t> serial{0};  // counts the calls
   std::atomic<std::uint64_t> waits{0};   // counts the long waits within them
   std::atomic<int> peer{kAllRanks};      // whom the call needs
-  std::atomic<std::uint64_t> turn{
-      0};                             // for kAllRanks: which collective, counted by presence::Turns
-  std::atomic<std::size_t> bytes{0};  // that its collective moves
-  std::atomic<bool> on_gpu{false};    // where it may be waiting for this rank's own kernels
+  std::atomic<std::uint64_t> sequence_number{
+      0};  // for kAllRanks: which collective, counted by status_table::SequenceNumber
+  std::atomic<std::size_t> bytes{0};       // that its collective moves
+  std::atomic<bool> on_gpu{false};         // where it may be waiting for this rank's own kernels
   std::atomic<bool> awaits_stream{false};  // and does so now
   std::atomic<std::uint64_t> stopped{0};   // the serial of the call that the watchdog has given up
 };
@@ -29,7 +29,7 @@ inline State state;
 
 inline void await(int peer, std::uint64_t turn = 0) {
   state.peer.store(peer, std::memory_order_relaxed);
-  state.turn.store(turn, std::memory_order_relaxed);
+  state.sequence_number.store(turn, std::memory_order_relaxed);
 }
 
 // Lives as long as one call.

@@ -34,9 +34,9 @@ void Wait::rest() {
   if (reason_ == kForMemory && waited > 20us && keep_moving) keep_moving();
   // A yield gives the rank's own Python thread a whole time slice. In a call of many steps, the
   // ranks would wait for each other's slices at each of them.
-  if (!settings.crowded && journal::state.bytes > 256 << 10 && waited < 4ms) return;
+  if (!settings.oversubscribed && journal::state.bytes > 256 << 10 && waited < 4ms) return;
   // A virtual core may take milliseconds to wake, and the peer would then fall asleep in turn.
-  const auto awake = reason_ == kForMessage ? 1000ms : settings.crowded ? 2ms : 100ms;
+  const auto awake = reason_ == kForMessage ? 1000ms : settings.oversubscribed ? 2ms : 100ms;
   if (waited < awake || InFlight::total_bytes() != 0) return std::this_thread::yield();
   // Short enough to add only a few per cent to the wait.
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, 1ms));

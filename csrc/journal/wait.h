@@ -43,7 +43,7 @@ class Wait {
   // Lets outstanding messages move while this rank waits outside MPI. Set when MPI is bound.
   static inline void (*keep_moving)() = nullptr;
 
-  explicit Wait(Reason reason) : reason_(reason), spins_(settings.crowded ? 0 : 1000) {}
+  explicit Wait(Reason reason) : reason_(reason), spins_(settings.oversubscribed ? 0 : 1000) {}
 
   Wait(const Wait&) = delete;
   ~Wait() {

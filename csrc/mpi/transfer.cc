@@ -115,9 +115,9 @@ Envelope Transfer::checked() const {
   }
   const std::size_t sent = probed_bytes_ ? *probed_bytes_ : truncated_ ? SIZE_MAX : arrived_bytes();
   if (sent != bytes_) {
-    throw Refusal("wrong message size: `like` has ", bytes_, " bytes, but rank ", found.peer,
-                  " sent ", sent == SIZE_MAX ? "more" : text(sent),
-                  "; give `like` the shapes and dtypes of what is sent");
+    throw RecoverableError("wrong message size: `like` has ", bytes_, " bytes, but rank ",
+                           found.peer, " sent ", sent == SIZE_MAX ? "more" : text(sent),
+                           "; give `like` the shapes and dtypes of what is sent");
   }
   return found;
 }

@@ -10,7 +10,7 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
                   std::span<const std::size_t> counts, int root) {
   const int rank = comm.group.rank, size = comm.group.size;
   if (std::ssize(counts) != size || counts[rank] != own.bytes || root < kNobody || root >= size)
-    throw Refusal("malformed call: expected a root, and a count for each rank");
+    throw RecoverableError("malformed call: expected a root, and a count for each rank");
   std::vector<Rows> sent(size), received(size);
   std::size_t total = 0;
   for (int peer = 0; peer < size; ++peer) {
@@ -18,7 +18,8 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
     if (root == kNobody || root == rank) received[peer] = {total, counts[peer]};
     total += received[peer].count;
   }
-  if (total != all.bytes) throw Refusal("malformed call: expected room for all that arrives");
+  if (total != all.bytes)
+    throw RecoverableError("malformed call: expected room for all that arrives");
 
   const auto largest = std::ranges::max_element(counts);
   const Usage usage{std::max(own.bytes, total), comm.route_name()};

@@ -42,7 +42,7 @@ Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership members
       group{comm, membership.rank, static_cast<int>(membership.nodes.size())},
       message_comm(comm),
       membership(std::move(membership)),
-      lockstep(this->membership.identity, this->membership.world_ranks, group.rank) {}
+      desync(this->membership.identity, this->membership.world_ranks, group.rank) {}
 
 Transport& Communicator::route() {
   if (!route_) {
@@ -55,11 +55,11 @@ Transport& Communicator::route() {
 
 template <class Part>
 decltype(auto) Communicator::take_part(Part part) {
-  journal::await(journal::kAllRanks, lockstep.enter_collective());
+  journal::await(journal::kAllRanks, desync.enter_collective());
   try {
     return part();
   } catch (...) {
-    lockstep.take_back();
+    desync.take_back();
     throw;
   }
 }
@@ -127,27 +127,28 @@ WorkPtr Communicator::start(const Collective& c) {
   return start_checked(*request_route_, c, group);
 }
 
-void Communicator::carve_from(const Communicator& parent) {
-  const std::uint64_t turn = lockstep.enter_collective();
+void Communicator::create_from(const Communicator& parent) {
+  const std::uint64_t turn = desync.enter_collective();
   journal::await(journal::kAllRanks, turn);
   // Waiting here rather than inside MPI lets the watchdog stop the call.
   Wait wait(Wait::kForMemory);
   for (int rank = 0; rank < group.size; ++rank) {
-    if (!presence::local_rank_of(membership.world_ranks[rank])) continue;
-    while (lockstep.report_on(rank)->turn < turn) wait.pause();
+    if (!status_table::local_rank_of(membership.world_ranks[rank])) continue;
+    while (desync.report_on(rank)->turn < turn) wait.pause();
   }
   const int tag = 1 + static_cast<int>(membership.layout % 32000);
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
 void Communicator::forget_route() {
-  if (gpu_routes_ && (lockstep.is_troubled() || lockstep.is_recovering())) gpu_routes_->distrust();
+  if (gpu_routes_ && (desync.needs_recovery() || desync.is_recovering()))
+    gpu_routes_->abort_on_close();
   gpu_routes_.reset();
   route_.reset();
   halos_.reset();
 }
 
-void Communicator::meet(const Call& call) {
+void Communicator::checked_barrier(const Call& call) {
   guard(call, [&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }
 
@@ -156,17 +157,18 @@ void Communicator::restart(mpi::Handle fresh) {
   request_route_.reset();
   unseen_calls_ = 0;
   group.comm = fresh;
-  std::int64_t turn[] = {static_cast<std::int64_t>(lockstep.turns.add(0))};
+  std::int64_t turn[] = {static_cast<std::int64_t>(desync.sequence.add(0))};
   mpi::maximise(fresh, turn);
-  lockstep.restart(turn[0]);
+  desync.restart(turn[0]);
 }
 
 void Communicator::refuse() const {
-  throw Refusal(name_communicator(id),
-                " cannot be used, since an earlier call on it failed and may "
-                "have left the ranks out of step. To go on, call mpijax.recover() on all ranks. "
-                "That failure was: ",
-                lockstep.failure());
+  throw RecoverableError(
+      name_communicator(id),
+      " cannot be used, since an earlier call on it failed and may "
+      "have left the ranks out of step. To go on, call mpijax.recover() on all ranks. "
+      "That failure was: ",
+      desync.failure());
 }
 
 }  // namespace mpijax

@@ -8,10 +8,10 @@
 #include "base/collective.h"
 #include "base/error.h"
 #include "gpu/routes.h"
+#include "health/desync.h"
 #include "journal/journal.h"
 #include "journal/names.h"
-#include "runtime/lockstep.h"
-#include "runtime/profile.h"
+#include "journal/profile.h"
 #include "transport/halos.h"
 #include "transport/transports.h"
 
@@ -23,7 +23,7 @@ struct Membership {
   std::vector<int> world_ranks;
   std::vector<int> nodes;  // by rank; -1 for a process outside this job's world
   std::int64_t layout;     // a hash of this rank and of the members, which programs carry too
-  std::int64_t identity;   // see Lockstep
+  std::int64_t identity;   // see DesyncDetector
 };
 
 class Communicator {
@@ -35,7 +35,7 @@ class Communicator {
   Group group;                     // for collectives
   const mpi::Handle message_comm;  // which mpi4py may share, so it outlasts a recovery
   const Membership membership;
-  Lockstep lockstep;
+  DesyncDetector desync;
 
   // Storage for the lists of the call in progress.
   struct {
@@ -48,7 +48,7 @@ class Communicator {
 
   // For one that was made without an MPI communicator. Collective over its own ranks alone, which
   // must all have the same `layout`. The parent has the world's ranks, in order.
-  void carve_from(const Communicator& parent);
+  void create_from(const Communicator& parent);
 
   // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
@@ -61,19 +61,19 @@ class Communicator {
   Halos::Traffic exchange(const HaloCall& call);
   WorkPtr start(const Collective& collective);
 
-  // Does the work of one call. A failure other than a Refusal makes later calls fail,
+  // Does the work of one call. A failure other than a RecoverableError makes later calls fail,
   // until `restart`.
   template <class Work>
   void guard(const Call& call, Work work) {
-    if (lockstep.has_failed()) refuse();
+    if (desync.has_failed()) refuse();
     const journal::Activity activity(id, call);
     try {
-      lockstep.before_call();
+      desync.before_call();
       work();
-    } catch (const Refusal&) {
+    } catch (const RecoverableError&) {
       throw;
     } catch (const std::exception& error) {
-      lockstep.fail(error.what());
+      desync.fail(error.what());
       throw;
     }
   }
@@ -82,7 +82,7 @@ class Communicator {
   void restart(mpi::Handle fresh);
 
   // A barrier from Python, which compares `call` like any other and chooses the route.
-  void meet(const Call& call);
+  void checked_barrier(const Call& call);
 
  private:
   [[noreturn]] void refuse() const;

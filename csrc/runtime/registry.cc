@@ -37,8 +37,8 @@ std::shared_ptr<Communicator> try_find(std::int64_t id) {
 
 std::shared_ptr<Communicator> find(std::int64_t id) {
   if (auto comm = try_find(id)) return comm;
-  throw Refusal(name_communicator(id),
-                " has been freed; trace the function again with a live communicator");
+  throw RecoverableError(name_communicator(id),
+                         " has been freed; trace the function again with a live communicator");
 }
 
 std::vector<std::shared_ptr<Communicator>> all() {

@@ -61,7 +61,7 @@ class Reducing : public Request {
       leaf.in = leaf.out;
       result_bytes.push_back(leaf.row_bytes);
     }
-    turn_ = comm.lockstep.enter_collective();
+    turn_ = comm.desync.enter_collective();
     const std::lock_guard lock(progress::mutex);
     work_ = comm.start(collective_);
   }
@@ -164,9 +164,10 @@ Request& find(std::int64_t id) {
   const auto found = table.find(id);
   if (found != table.end()) return *found->second;
   if (0 < id && id < next_id)
-    throw Refusal(
+    throw RecoverableError(
         "this request has already been waited for, or recover() has dropped it; wait only once");
-  throw Refusal("this request was not started by isend, irecv or iallreduce in this process");
+  throw RecoverableError(
+      "this request was not started by isend, irecv or iallreduce in this process");
 }
 
 std::unique_ptr<Request> take(std::int64_t id) {
@@ -186,7 +187,7 @@ void sweep() {
 std::vector<std::string> outstanding(const Communicator& comm) {
   std::vector<std::string> found;
   for (const auto& [id, request] : table) {
-    if (request->comm_id == comm.id && !comm.lockstep.has_failed())
+    if (request->comm_id == comm.id && !comm.desync.has_failed())
       found.push_back(describe(*request));
   }
   return found;

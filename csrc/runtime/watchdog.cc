@@ -10,11 +10,11 @@
 #include <utility>
 
 #include "base/settings.h"
+#include "health/deadlock.h"
+#include "health/shutdown.h"
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "journal/wait.h"
-#include "runtime/deadlock.h"
-#include "runtime/ending.h"
 #include "runtime/registry.h"
 
 namespace mpijax::watchdog {
@@ -23,7 +23,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-using presence::Stage;
+using status_table::Stage;
 
 constexpr auto kTick = 50ms;
 constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
@@ -43,7 +43,7 @@ bool is_interrupted() { return interrupted || call_at_ctrl_c == journal::state.s
 
 void on_ctrl_c(int signal) {
   if (journal::state.busy) call_at_ctrl_c = journal::state.serial.load();
-  if (getpid() == own_pid) presence::advance(Stage::kAlarmed);
+  if (getpid() == own_pid) status_table::advance(Stage::kAlarmed);
   python_handler.sa_handler(signal);
 }
 
@@ -67,31 +67,31 @@ struct Finding {
 Finding::Finding(int tick, const gpu::RunningCall* on_stream)
     : entry(on_stream ? on_stream->entry : journal::current()),
       peer(on_stream ? journal::kAllRanks : journal::state.peer.load()) {
-  const std::uint64_t turn = on_stream ? on_stream->turn : journal::state.turn.load();
+  const std::uint64_t turn = on_stream ? on_stream->turn : journal::state.sequence_number.load();
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
-  const Lockstep& lockstep = comm->lockstep;
-  is_recovering = lockstep.is_recovering();
+  const DesyncDetector& desync = comm->desync;
+  is_recovering = desync.is_recovering();
   const int size = comm->group.size;
   const bool is_collective = peer == journal::kAllRanks;
   world_ranks = comm->membership.world_ranks;
   // One question at a time, so that a long wait of a large job does not connect all with all.
   if (peer >= 0) {
-    lockstep.ask(peer);
+    desync.ask(peer);
   } else if (size > 1 && (tick < kEagerTicks || tick % kTicksPerQuestion == 0)) {
     const int asked = tick < kEagerTicks ? tick : tick / kTicksPerQuestion;
-    lockstep.ask((comm->group.rank + 1 + asked % (size - 1)) % size);
+    desync.ask((comm->group.rank + 1 + asked % (size - 1)) % size);
   }
   std::size_t absent = 0;
   for (int rank = 0; rank < size; ++rank) {
     if (peer >= 0 ? rank != peer : rank == comm->group.rank) continue;
     others.push_back(rank);
-    const auto report = lockstep.report_on(rank);
-    const bool has_died = presence::has_died(world_ranks[rank]);
+    const auto report = desync.report_on(rank);
+    const bool has_died = status_table::has_died(world_ranks[rank]);
     const bool is_behind = report && report->turn < turn;
     // A rank that has queued its part will do it, whatever has happened to its later calls.
     const auto own_excuse = report && (is_behind || !on_stream)
-                                ? lockstep.excuse(rank, report->standing, is_collective)
+                                ? desync.desync_reason(rank, report->comm_state, is_collective)
                                 : std::nullopt;
     if (is_collective && !is_behind && !has_died && !own_excuse) continue;
     awaited.push_back(rank);
@@ -107,7 +107,7 @@ Finding::Finding(int tick, const gpu::RunningCall* on_stream)
     excuse.reset();
   }
   // The work of a program may go on in its threads or its exit handlers, but then on all ranks.
-  if (peer == journal::kAnyRank || presence::own_stage() >= Stage::kEnding) ending.clear();
+  if (peer == journal::kAnyRank || status_table::own_stage() >= Stage::kEnding) ending.clear();
 }
 
 std::vector<int> Finding::to_world(std::vector<int> ranks) const {
@@ -213,7 +213,7 @@ class Watchdog {
 
   // NCCL's calls wait after their handlers have returned.
   void watch_stream() {
-    const auto call = gpu::patrol_nccl();
+    const auto call = gpu::poll_nccl();
     if (!call) return;
     const auto now = Clock::now();
     if (call->serial != stream_.serial) stream_ = {.serial = call->serial, .since = now};
@@ -238,7 +238,7 @@ class Watchdog {
 
   [[noreturn]] void end_job() const {
     say(reason_);
-    ending::give_up(is_interrupted() ? 128 + SIGINT : 1);
+    shutdown::give_up(is_interrupted() ? 128 + SIGINT : 1);
   }
 
   Watched host_, stream_;

@@ -6,34 +6,34 @@
 
 namespace mpijax::shm {
 
-bool Mailboxes::send(int reader, Parcel& parcel) {
+bool Mailboxes::send(int reader, Message& message) {
   Slot& own = slot(rank_, next_slot_);
   if (own.address.load(std::memory_order_acquire) != 0) return false;
-  const std::size_t bytes = std::min(kPieceBytes, parcel.span.bytes - parcel.done);
-  own.label = parcel.label;
-  own.message_bytes = parcel.span.bytes;
-  copy_bytes(own.payload(), parcel.span.data + parcel.done, bytes);
+  const std::size_t bytes = std::min(kPieceBytes, message.span.bytes - message.done);
+  own.label = message.label;
+  own.message_bytes = message.span.bytes;
+  copy_bytes(own.payload(), message.span.data + message.done, bytes);
   own.address.store(address(reader, sent_[reader]++), std::memory_order_release);
   next_slot_ = (next_slot_ + 1) % kSlots;
-  parcel.finished = (parcel.done += bytes) == parcel.span.bytes;
+  message.finished = (message.done += bytes) == message.span.bytes;
   return true;
 }
 
-bool Mailboxes::receive(int writer, Parcel& parcel) {
+bool Mailboxes::receive(int writer, Message& message) {
   const std::uint64_t expected = address(rank_, received_[writer]);
   for (std::size_t i = 0; i < kSlots; ++i) {
     Slot& theirs = slot(writer, i);
     if (theirs.address.load(std::memory_order_acquire) != expected) continue;
-    if (theirs.label != parcel.label || theirs.message_bytes != parcel.span.bytes) {
-      throw Error("mismatch: rank ", parcel.peer, " made another call, of ", theirs.message_bytes,
+    if (theirs.label != message.label || theirs.message_bytes != message.span.bytes) {
+      throw Error("mismatch: rank ", message.peer, " made another call, of ", theirs.message_bytes,
                   " bytes: its operation, shapes, dtypes or arguments differ, or did in an earlier "
                   "shift or exchange");
     }
-    const std::size_t bytes = std::min(kPieceBytes, parcel.span.bytes - parcel.done);
-    copy_bytes(parcel.span.data + parcel.done, theirs.payload(), bytes);
+    const std::size_t bytes = std::min(kPieceBytes, message.span.bytes - message.done);
+    copy_bytes(message.span.data + message.done, theirs.payload(), bytes);
     theirs.address.store(0, std::memory_order_release);
     ++received_[writer];
-    parcel.finished = (parcel.done += bytes) == parcel.span.bytes;
+    message.finished = (message.done += bytes) == message.span.bytes;
     return true;
   }
   return false;

@@ -10,7 +10,7 @@
 namespace mpijax::shm {
 
 // One message on its way out or in.
-struct Parcel {
+struct Message {
   int peer;  // in the caller's own numbering
   Span span;
   std::uint64_t label;  // the same at both ends
@@ -40,10 +40,10 @@ class Mailboxes {
       : memory_(memory), rank_(rank), sent_(size), received_(size) {}
 
   // Each moves one piece if it can, and says whether it did. Parcels for one peer go one at a time.
-  bool send(int reader, Parcel& parcel);
-  // Throws if the sender's label or size is not the parcel's.
-  bool receive(int writer, Parcel& parcel);
-  // The rank that has yet to read this rank's next slot, or -1. It may be an earlier parcel's.
+  bool send(int reader, Message& message);
+  // Throws if the sender's label or size is not the message's.
+  bool receive(int writer, Message& message);
+  // The rank that has yet to read this rank's next slot, or -1. It may be an earlier message's.
   int holder() const { return static_cast<int>(slot(rank_, next_slot_).address & 0xffff) - 1; }
 
  private:

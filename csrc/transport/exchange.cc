@@ -12,7 +12,7 @@
 namespace mpijax {
 
 using mpi::Transfer;
-using shm::Parcel;
+using shm::Message;
 
 namespace {
 
@@ -41,23 +41,23 @@ Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.com
   mailboxes_.emplace(segment_->data(), node.rank, node.size);
 }
 
-const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
-  const auto is_near = [&](const Parcel& parcel) {
-    return settings.shm && mailboxes_ && local_ranks_[parcel.peer] != kNobody &&
-           parcel.span.bytes < kSingleCopyBytes;
+const char* Exchange::run(std::span<Message> sends, std::span<Message> receives) {
+  const auto is_near = [&](const Message& message) {
+    return settings.shm && mailboxes_ && local_ranks_[message.peer] != kNobody &&
+           message.span.bytes < kSingleCopyBytes;
   };
-  const auto holder = [&](const Parcel& parcel) {
+  const auto holder = [&](const Message& message) {
     const int local_rank = mailboxes_->holder();
-    return local_rank < 0 ? parcel.peer : neighbours_[local_rank];
+    return local_rank < 0 ? message.peer : neighbours_[local_rank];
   };
   std::list<Transfer> incoming, outgoing;
-  for (Parcel& p : receives) {
+  for (Message& p : receives) {
     // A polled receive is the faster kind, but there can be only one.
     const auto mode = receives.size() == 1 ? Transfer::kPolledReceive : Transfer::kReceive;
     if (!is_near(p))
       incoming.emplace_back(mode, comm_.get(), std::span(&p.span, 1), mpi::Envelope{p.peer, 0, 0});
   }
-  for (Parcel& p : sends) {
+  for (Message& p : sends) {
     if (!is_near(p))
       outgoing.emplace_back(Transfer::kSend, comm_.get(), std::span(&p.span, 1),
                             mpi::Envelope{p.peer, 0, 0});
@@ -67,18 +67,18 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
 
   for (std::optional<Wait> wait(std::in_place, reason);;) {
     bool moved = false, finished = true;
-    for (Parcel& parcel : sends) {
-      if (parcel.finished || !is_near(parcel)) continue;
-      moved |= mailboxes_->send(local_ranks_[parcel.peer], parcel);
-      finished &= parcel.finished;
-      if (!parcel.finished) journal::await(holder(parcel));
+    for (Message& message : sends) {
+      if (message.finished || !is_near(message)) continue;
+      moved |= mailboxes_->send(local_ranks_[message.peer], message);
+      finished &= message.finished;
+      if (!message.finished) journal::await(holder(message));
     }
     finished &= test_all(outgoing);
-    for (Parcel& parcel : receives) {
-      if (parcel.finished || !is_near(parcel)) continue;
-      moved |= mailboxes_->receive(local_ranks_[parcel.peer], parcel);
-      finished &= parcel.finished;
-      if (!parcel.finished) journal::await(parcel.peer);
+    for (Message& message : receives) {
+      if (message.finished || !is_near(message)) continue;
+      moved |= mailboxes_->receive(local_ranks_[message.peer], message);
+      finished &= message.finished;
+      if (!message.finished) journal::await(message.peer);
     }
     finished &= test_all(incoming);
     if (finished) break;
@@ -86,7 +86,7 @@ const char* Exchange::run(std::span<Parcel> sends, std::span<Parcel> receives) {
   }
   try {
     for (const Transfer& transfer : incoming) transfer.checked();
-  } catch (const Refusal&) {
+  } catch (const RecoverableError&) {
     throw Error("mismatch: the sender made another call, of another size");
   }
   return uses_mpi ? "mpi" : "shm";

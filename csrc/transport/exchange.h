@@ -24,7 +24,7 @@ class Exchange {
 
   // All at once, so it cannot deadlock. A peer is a rank of the group, and is in each list at most
   // once. Gives the name of the transport.
-  const char* run(std::span<shm::Parcel> sends, std::span<shm::Parcel> receives);
+  const char* run(std::span<shm::Message> sends, std::span<shm::Message> receives);
 
  private:
   mpi::OwnedComm comm_;           // on which no message of the program's can be

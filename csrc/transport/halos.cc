@@ -152,7 +152,7 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
 void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes) {
   const auto [below, above] = axis.neighbours;
   if (below == rank_) return outgoing_.swap(incoming_);
-  shm::Parcel sends[2], receives[2];
+  shm::Message sends[2], receives[2];
   std::size_t count = 0;
   const auto add = [&](int peer, std::size_t sent_at, std::size_t received_at, std::size_t bytes) {
     if (peer == kNobody) return;

@@ -32,8 +32,8 @@ struct HaloCall {
   bool is_adjoint;
 };
 
-// The axes take turns. Each passes on the ghost cells that earlier ones have filled, which brings
-// the corners along: a rank sends two messages for each axis, not one for each of 3^d - 1
+// The axes take sequence. Each passes on the ghost cells that earlier ones have filled, which
+// brings the corners along: a rank sends two messages for each axis, not one for each of 3^d - 1
 // neighbours.
 class Halos {
  public:

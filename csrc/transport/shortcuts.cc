@@ -16,8 +16,8 @@ class Shifts : public Transport {
   void run(const Collective& c) override {
     for (const Leaf& leaf : c.leaves) {
       const std::uint64_t label = c.call->signature;
-      shm::Parcel sent{c.dest, {const_cast<std::byte*>(leaf.in), leaf.row_bytes}, label};
-      shm::Parcel received{c.source, {leaf.out, leaf.row_bytes}, label};
+      shm::Message sent{c.dest, {const_cast<std::byte*>(leaf.in), leaf.row_bytes}, label};
+      shm::Message received{c.source, {leaf.out, leaf.row_bytes}, label};
       exchange_.run({&sent, c.dest != kNobody}, {&received, c.source != kNobody});
     }
   }

@@ -25,7 +25,8 @@ class Transport {
   virtual void run(const Collective& collective) = 0;
   // Like `run`, without waiting. The collective and all that it points to must outlive the work.
   virtual WorkPtr start(const Collective&) {
-    throw Refusal("the ", name(), " transport cannot start this call without waiting for it");
+    throw RecoverableError("the ", name(),
+                           " transport cannot start this call without waiting for it");
   }
   virtual std::string name() const = 0;
 };

@@ -38,12 +38,12 @@ const ElementInfo& info(Element element) { return kElements[static_cast<int>(ele
 
 std::size_t checked_count(int count) {
   if (count >= 0) return count;
-  throw Refusal("XLA has cut a count past 2**31 down to an int; split the array");
+  throw RecoverableError("XLA has cut a count past 2**31 down to an int; split the array");
 }
 
 Clique& known(Clique* clique) {
   if (clique) return *clique;
-  throw Refusal(
+  throw RecoverableError(
       "XLA uses a group of processes that mpijax did not find in the program. This JAX may be too "
       "new for it; run without mpijax-run or MPIJAX_SHARDING, and please report this.");
 }
@@ -169,7 +169,7 @@ class OurBackend : public Backend {
     Communicator& comm = communicator_of(clique);
     Usage usage{std::max(c.in_rows, c.out_rows) * c.row_bytes()};
     run_named(comm, *c.call, usage, [&] {
-      if (!clique.is_connected) comm.carve_from(*world_);
+      if (!clique.is_connected) comm.create_from(*world_);
       clique.is_connected = true;
       // Two levels would otherwise keep a copy of the whole array on each node.
       const Device host;
@@ -200,7 +200,7 @@ class OurBackend : public Backend {
       descriptions_;
   // For the call in progress. XLA orders a program's collectives, and a device its programs.
   std::vector<Rows> sent_, received_;
-  std::vector<shm::Parcel> sends_, receives_;
+  std::vector<shm::Message> sends_, receives_;
 };
 
 OurBackend* backend = nullptr;  // never destroyed: jaxlib may call it while the process exits

@@ -18,13 +18,13 @@ import jax
 from jax.extend.core import primitives
 from jax.interpreters import batching, partial_eval
 
-from .private import EFFECT, Use
+from .private import EFFECT, CallEffect
 
 NEWEST_TESTED = "0.12.1"
 
 Function = Callable[..., Any]
 # (the program's uses, a function that dispatches it, one that then gives its token) -> its results
-Observer = Callable[[frozenset[Use], Callable[[], Any], Callable[[], Any]], Any]
+Observer = Callable[[frozenset[CallEffect], Callable[[], Any], Callable[[], Any]], Any]
 _CHANGED = (ImportError, AttributeError, KeyError, IndexError, TypeError)
 
 
@@ -101,7 +101,7 @@ def _observe_jit_calls(observe: Observer) -> None:
     def observed(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if EFFECT not in self.ordered_effects:
             return run(self, *args, **kwargs)
-        uses = frozenset(kept for kept in self.keepalive if isinstance(kept, Use))
+        uses = frozenset(kept for kept in self.keepalive if isinstance(kept, CallEffect))
         call = functools.partial(run, self, *args, **kwargs)
         return observe(uses, call, lambda: tokens.current_tokens.get(EFFECT))
 

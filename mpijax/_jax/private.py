@@ -44,7 +44,7 @@ class Communication(Effect):
 
 
 @dataclasses.dataclass(frozen=True)
-class Use(Effect):
+class CallEffect(Effect):
     """An unordered effect that tells which calls are lost if a program fails.
 
     JAX's fast path for ``lower().compile()`` forgets the token of an ordered effect, but steps
@@ -65,7 +65,7 @@ EFFECT = Communication()
 for _kinds in _ORDERED + _ALLOWED:
     _kinds.add_type(Communication)
 for _kinds in _ALLOWED:
-    _kinds.add_type(Use)
+    _kinds.add_type(CallEffect)
 
 is_eager: Callable[[], bool] = trace_state_clean
 TOKEN = abstract_token
@@ -86,7 +86,7 @@ def pass_token(ctx: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
 
 
-def keep_with_program(ctx: Any, use: Use) -> None:
+def keep_with_program(ctx: Any, use: CallEffect) -> None:
     """For the patch that sees the program run, by which time JAX has dropped its effects."""
     ctx.module_context.add_keepalive(use)
 

@@ -9,9 +9,9 @@ from jax import Array
 
 from .. import _native
 from .._arrays.leaves import as_control
-from .._runtime import checks
+from .._platform import checks
+from .._platform.mpi import MPI
 from .._runtime.communicator import Comm
-from .._runtime.mpi import MPI
 
 
 class Wildcard(enum.Enum):

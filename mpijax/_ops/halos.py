@@ -6,9 +6,9 @@ from typing import Any
 
 from jax import Array
 
+from .._platform.settings import config
 from .._primitive.operation import Arrays, Operation
 from .._primitive.plan import Options, Plan, in_words
-from .._runtime.settings import config
 from . import move
 from .reduce import summing
 

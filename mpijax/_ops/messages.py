@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.placeholders import shape_behind
-from .._jax.private import Use
+from .._jax.private import CallEffect
 from .._primitive.anchors import tie
 from .._primitive.operation import Arrays, Forward, Operation
 from .._primitive.plan import Options, Plan
@@ -41,8 +41,8 @@ def _is_expected(plan: Plan[Message], leaf: int) -> bool:
     return leaf >= plan.options.num_sent
 
 
-def _use(plan: Plan) -> Use:
-    return Use(plan.comm._id, plan.name, plan.site, is_message=True)
+def _use(plan: Plan) -> CallEffect:
+    return CallEffect(plan.comm._id, plan.name, plan.site, is_message=True)
 
 
 def _transpose(plan: Plan[Message], cotangents: Arrays, forward: Forward) -> Arrays:
@@ -66,7 +66,7 @@ sendrecv: Operation = Operation(
     "sendrecv",
     shape=lambda plan, shape: shape_behind(shape),
     transpose=_transpose,
-    refusal=_wildcard_refusal,
+    why_not_differentiable=_wildcard_refusal,
     stands_in=_is_expected,
     use=_use,
     num_controls=4,
@@ -79,7 +79,7 @@ def _starter(name: str, num_controls: int) -> Operation:
     return Operation(
         name,
         shape=lambda plan, shape: shape,
-        refusal=lambda plan: f"it is a request; use the blocking mpijax.{name[1:]}",
+        why_not_differentiable=lambda plan: f"it is a request; use the blocking mpijax.{name[1:]}",
         stands_in=lambda plan, i: name == "irecv",
         use=_use if num_controls else Operation.use,
         num_controls=num_controls,
@@ -94,8 +94,8 @@ def _finisher(name: str) -> Operation:
         name,
         shape=lambda plan, shape: shape_behind(shape),
         stands_in=_is_expected,
-        use=lambda plan: Use(),
-        refusal=lambda plan: (
+        use=lambda plan: CallEffect(),
+        why_not_differentiable=lambda plan: (
             "use the blocking mpijax.send, recv or allreduce in place of a request"
         ),
         batch_together=True,

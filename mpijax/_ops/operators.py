@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.leaves import PyTree, is_key
-from .._runtime.mpi import MPI
+from .._platform.mpi import MPI
 
 # Logical operators run as bitwise ones on booleans.
 LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}

@@ -12,11 +12,12 @@ import jax
 from .. import _native
 from .._arrays import float0, leaves
 from .._arrays.leaves import NUMPY
-from .._jax.private import Use, is_eager
-from .._runtime import call_sites, queue, tallies
+from .._jax.private import CallEffect, is_eager
+from .._platform import call_sites
+from .._runtime import profiler, queue
 from .._runtime.communicator import Comm, CommLike, resolve
-from .modes import lenient
-from .sealing import dispatch, seal
+from .fast_dispatch import dispatch, hide_effect
+from .modes import strict_modes_off
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,13 +39,13 @@ def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[.
     def program(**arguments: Any) -> Any:
         previous = _tracing_eager_call.set(True)
         try:
-            with lenient():
+            with strict_modes_off():
                 return function(**arguments, **static)
         finally:
             _tracing_eager_call.reset(previous)
 
     program.__name__ = function.__name__
-    return jax.jit(seal(program))
+    return jax.jit(hide_effect(program))
 
 
 def run_now(
@@ -67,8 +68,8 @@ def run_now(
         if len(comm._programs) >= _MOST_PROGRAMS:
             del comm._programs[next(iter(comm._programs))]
         program = comm._programs[key] = _compile(function, static)
-    queue.take_turn()
-    name = (name or call_sites.called(function.__qualname__)) if tallies.scopes else ""
+    queue.wait_before_dispatch()
+    name = (name or call_sites.called(function.__qualname__)) if profiler.scopes else ""
     _native.set_eager_site(line, name)
     try:
         result = dispatch(program, (), arguments)
@@ -76,7 +77,7 @@ def run_now(
         for argument, value in arguments.items():
             leaves.check_arrays(value, argument)
         raise
-    queue.finish()
+    queue.wait_and_raise()
     return result
 
 
@@ -98,12 +99,17 @@ def _is_hashable(*values: Any) -> bool:
     return True
 
 
-def _note_refusal(name: str, comm: CommLike, error: Exception) -> None:
+def _report_rejected_call(name: str, comm: CommLike, error: Exception) -> None:
     """A program that is only being traced loses no call, but plain grad and vmap run at once."""
-    with contextlib.suppress(RuntimeError, TypeError, ValueError), lenient():  # for a bad `comm`
-        use = Use(resolve(comm)._id, name.lstrip("_"))  # first, since JAX cannot compute in a fork
+    with (
+        contextlib.suppress(RuntimeError, TypeError, ValueError),
+        strict_modes_off(),
+    ):  # for a bad `comm`
+        use = CallEffect(
+            resolve(comm)._id, name.lstrip("_")
+        )  # first, since JAX cannot compute in a fork
         if is_eager() or not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
-            queue.note_refused(use, error)
+            queue.report_rejected_call(use, error)
 
 
 def collective(function: Function) -> Function:
@@ -114,14 +120,14 @@ def collective(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            _note_refusal(function.__name__, kwargs.get("comm"), error)
+            _report_rejected_call(function.__name__, kwargs.get("comm"), error)
             raise
 
     return cast(Function, call)
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with lenient():
+    with strict_modes_off():
         if not any(map(float0.is_float0, jax.tree.leaves((args, kwargs)))):
             return function(*args, **kwargs)
         args, kwargs = float0.hide((args, kwargs))
@@ -159,7 +165,7 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
                 return run(args, kwargs) if is_eager() else _trace(function, args, kwargs)
             except Exception as error:
                 if is_collective:
-                    _note_refusal(function.__name__, kwargs.get("comm"), error)
+                    _report_rejected_call(function.__name__, kwargs.get("comm"), error)
                 raise
 
         return cast(Function, call)

@@ -9,7 +9,7 @@ from .._jax.private import nan_checks_off
 
 
 @contextlib.contextmanager
-def lenient() -> Iterator[None]:
+def strict_modes_off() -> Iterator[None]:
     with (
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),

@@ -16,12 +16,12 @@ from jax.interpreters import ad, batching, mlir
 
 from .._arrays.leaves import Leaves, PyTree, is_inexact
 from .._jax.patches import Feature, require
-from .._jax.private import EFFECT, Use, keep_with_program, num_devices, pass_token
-from .._runtime import cuda
+from .._jax.private import EFFECT, CallEffect, keep_with_program, num_devices, pass_token
+from .._platform import cuda
 from .._runtime.communicator import CommLike, resolve
-from . import eager, lowering, sealing
+from . import eager, fast_dispatch, lowering
 from .anchors import anchor_of, tie
-from .modes import lenient
+from .modes import strict_modes_off
 from .plan import NO_OPTIONS, Options, Phase, Plan
 
 Arrays = Sequence[Array]
@@ -68,7 +68,7 @@ class Operation:
     # (operation, plan, leaves, results, tangents) -> tangents of the results, if it is not linear
     linearise: Callable[["Operation", Plan, Arrays, Arrays, Arrays], Arrays] | None = None
     # Why this call has no derivative, if it has none.
-    refusal: Callable[[Plan], str | None] = lambda plan: None
+    why_not_differentiable: Callable[[Plan], str | None] = lambda plan: None
     num_controls: int = 0
     reports: Callable[[Plan], Sequence[Any]] = lambda plan: ()
     # Whether the first axis of a leaf counts rows, of which ranks may have different numbers.
@@ -77,7 +77,7 @@ class Operation:
     batch_together: bool = False
     # Whether leaf i is only a stand-in for the shape of a result.
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
-    use: Callable[[Plan], Use] = lambda plan: Use(plan.comm._id, plan.name, plan.site)
+    use: Callable[[Plan], CallEffect] = lambda plan: CallEffect(plan.comm._id, plan.name, plan.site)
     # For NCCL, from (operation, plan, avals): the same function of the operands, made of calls that
     # it has and of XLA's own operations. None if the call is to stay as it is.
     composed: Callable[..., Callable[..., Arrays] | None] = lambda *_: None
@@ -89,7 +89,7 @@ class Operation:
         return Operation(
             name,
             transpose=transpose,
-            use=lambda plan: Use(),
+            use=lambda plan: CallEffect(),
             lower=lambda _, ctx, leaves, token, plan: (leaves, token),
         )
 
@@ -130,14 +130,14 @@ class Operation:
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         _check_one_device(num_devices(ctx))
-        if not sealing.is_lowering():
+        if not fast_dispatch.is_lowering():
             require(Feature.JAX_JIT)
             keep_with_program(ctx, self.use(plan))
         used = len(operands) - anchored
         inner = ctx.replace(avals_in=ctx.avals_in[:used])
         on_stream = cuda.stays_on_stream(ctx.module_context.platforms)
         if on_stream and (function := self.composed(self, plan, inner.avals_in)):
-            with jax.enable_x64(True), lenient():
+            with jax.enable_x64(True), strict_modes_off():
                 results = mlir.lower_fun(function)(inner, *operands[:used])
             pass_token(ctx, inner.tokens_out.get(EFFECT))
             return results
@@ -157,7 +157,7 @@ class Operation:
     def _jvp(
         self, primals: Arrays, tangents: Sequence[Any], *, plan: Plan, anchored: bool
     ) -> tuple[Arrays, Any]:
-        if reason := self.refusal(plan):
+        if reason := self.why_not_differentiable(plan):
             raise TypeError(f"mpijax: {plan.name} cannot be differentiated: {reason}")
         leaves, controls, anchor = self._split([jnp.asarray(x) for x in primals], anchored)
         results = self.bind(plan, leaves + controls, anchor)
@@ -182,8 +182,10 @@ class Operation:
     def _transpose(
         self, cotangents: Sequence[Any], *operands: Any, plan: Plan, anchored: bool
     ) -> list[Any]:
-        if not self.transpose or self.refusal(plan):
-            raise TypeError(f"mpijax: {plan.name} cannot be transposed: {self.refusal(plan)}")
+        if not self.transpose or self.why_not_differentiable(plan):
+            raise TypeError(
+                f"mpijax: {plan.name} cannot be transposed: {self.why_not_differentiable(plan)}"
+            )
         leaves, controls, anchor = self._split(operands, anchored)
         linear = [ad.is_undefined_primal(leaf) for leaf in leaves]
         avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in leaves]

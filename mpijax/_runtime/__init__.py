@@ -1,1 +1,1 @@
-"""MPI, the settings, communicators, and the life of a rank."""
+"""Communicators, and the order in which a rank's calls run."""

@@ -12,15 +12,16 @@ import jax
 
 from .. import _native
 from .._jax.private import is_eager
-from . import call_sites, checks, cuda, queue
-from .mpi import MPI, handle
-from .placement import Placement
-from .settings import SETTINGS, config
+from .._platform import call_sites, checks, cuda
+from .._platform.mpi import MPI, handle
+from .._platform.placement import Placement
+from .._platform.settings import SETTINGS, config
+from . import queue
 
 T = TypeVar("T")
 
 
-def watched(what: str, blocking: Callable[[], T]) -> T:
+def under_watchdog(what: str, blocking: Callable[[], T]) -> T:
     """Runs a blocking mpi4py call under the watchdog."""
     results = []
     _native.watch(what, call_sites.caller(), lambda: results.append(blocking()))
@@ -58,7 +59,7 @@ class Comm:
         parent = as_mpi4py(mpi4py_comm)
         if known := _by_handle.get(handle(parent)):
             parent = known._collectives
-        self._adopt(watched("Comm()", parent.Dup), None)
+        self._adopt(under_watchdog("Comm()", parent.Dup), None)
 
     def _register(self, mpi: MPI.Intracomm, is_borrowed: bool = False) -> Self:
         """Communicates nothing. The entry lasts as long as the MPI communicator."""
@@ -89,15 +90,15 @@ class Comm:
         if name is not None:
             self.name = name
             _native.name_communicator(self._id, f"communicator {name!r}")
-        self._meet("Comm()")
+        self._checked_barrier("Comm()")
         return self
 
     def _release(self) -> None:
         if self._id in _live:
-            queue.settle()
+            queue.wait_for_all_programs()
             del _live[self._id], _by_handle[self._handle]
             self._programs.clear()
-            may_free = self._was_recovered() and not _native.is_troubled(self._id)
+            may_free = self._was_recovered() and not _native.needs_recovery(self._id)
             _native.remove_communicator(self._id)
             if may_free:
                 self._collectives.Free()
@@ -105,17 +106,17 @@ class Comm:
     def _was_recovered(self) -> bool:
         return self._collectives is not self.mpi
 
-    def _meet(self, what: str) -> None:
+    def _checked_barrier(self, what: str) -> None:
         """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
         _wait_outside_trace(what)
-        _native.meet(resolve(self)._id, what, call_sites.caller())
+        _native.checked_barrier(resolve(self)._id, what, call_sites.caller())
 
     def _split(self, what: str, color: int | None, key: int, name: str | None) -> Comm | None:
         if not isinstance(name, str | None):
             raise TypeError(f"mpijax: name must be a string or None, not {name!r}")
-        self._meet(what)
+        self._checked_barrier(what)
         chosen = MPI.UNDEFINED if color is None else color
-        mpi = watched(what, lambda: self._collectives.Split(chosen, key))
+        mpi = under_watchdog(what, lambda: self._collectives.Split(chosen, key))
         return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi), name)
 
     def dup(self, name: str | None = None) -> Comm:
@@ -165,7 +166,7 @@ class Comm:
         _wait_outside_trace("free()")
         if pending := _native.outstanding_requests(self._id):
             raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
-        if self._was_recovered() or _native.is_troubled(self._id):
+        if self._was_recovered() or _native.needs_recovery(self._id):
             # MPI would reuse its context, and give a later communicator the messages left there.
             self._release()
             self.mpi = MPI.Intracomm(MPI.COMM_NULL)
@@ -215,7 +216,7 @@ def _next_identity(members: list[int], borrowed_name: str | None) -> int:
 
 def _wait_outside_trace(what: str) -> None:
     check_eager(what)
-    queue.settle()
+    queue.wait_for_all_programs()
 
 
 def check_eager(what: str) -> None:
@@ -252,7 +253,7 @@ def _borrow(comm: Any) -> Comm:
     if isinstance(comm, MPI.Comm) and (known := _by_handle.get(handle(comm))):
         return known
     if _serialized:
-        queue.settle()
+        queue.wait_for_all_programs()
     return Comm.__new__(Comm)._register(as_mpi4py(comm), is_borrowed=True)
 
 
@@ -305,8 +306,8 @@ def synchronize() -> None:
     """
     world()
     try:
-        queue.track_all()
-        queue.finish()
+        queue.track_sharded_programs()
+        queue.wait_and_raise()
     finally:
         queue.release()
 
@@ -314,16 +315,16 @@ def synchronize() -> None:
 def change_setting(name: str, value: Any) -> None:
     agree, what = SETTINGS[name].agree, f"config.{name} = ..."
     if not agree:
-        queue.settle()
+        queue.wait_for_all_programs()
         config._store(name, value)
         return
-    _world._meet(what)
-    config._store(name, agree(watched(what, lambda: _world._collectives.allgather(value))))
+    _world._checked_barrier(what)
+    config._store(name, agree(under_watchdog(what, lambda: _world._collectives.allgather(value))))
     _native.forget_routes()
     if name == "strict" or (cuda.job.has_nccl and name in ("gpu_transport", "check")):
         # These change which calls a program is compiled to.
         jax.clear_caches()
-    _world._meet(what)
+    _world._checked_barrier(what)
 
 
 def root_in(comm: CommLike, root: Any) -> int:
@@ -339,7 +340,7 @@ def open_world(mpi: MPI.Intracomm, side: MPI.Intracomm, everyone: list[Placement
     # MPI deletes a communicator's attributes when it is freed, whoever frees it.
     _WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
     _world._register(mpi)
-    _native.meet(_world._id, "init()", call_sites.caller())
+    _native.checked_barrier(_world._id, "init()", call_sites.caller())
 
 
 def is_open() -> bool:

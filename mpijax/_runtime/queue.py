@@ -20,11 +20,12 @@ import numpy as np
 
 from .. import _native
 from .._jax import private
-from .._jax.private import Use
-from . import cuda, lapses
+from .._jax.private import CallEffect
+from .._platform import cuda
+from . import skipped_calls
 
 # One entry: a program's uses, and a token or an array that is ready when the program is.
-Marker = dict[frozenset[Use], Any]
+Marker = dict[frozenset[CallEffect], Any]
 
 _LONGEST = 32
 
@@ -35,14 +36,14 @@ _last_results: list[weakref.ref[Any]] | None = None
 _owner: threading.Thread | None = None
 _handover = threading.Lock()
 _closed = ""
-# No result raises it, so it is kept for a point that all ranks reach alike: see ``finish``.
+# No result raises it, so it is kept for a point that all ranks reach alike: see ``wait_and_raise``.
 _late_failure: Exception | None = None
 
 # Gives an array for a marker of the programs that we do not see: those that are sharded.
-untracked: Callable[[], Any] | None = None
+sharded_marker: Callable[[], Any] | None = None
 
 
-class Taken(RuntimeError):
+class OwnedByAnotherThread(RuntimeError):
     """Another thread owns the queue."""
 
 
@@ -66,13 +67,13 @@ def claim() -> None:
     check_open()
     with _handover:
         if _owner and _owner.is_alive():
-            raise Taken(
+            raise OwnedByAnotherThread(
                 f"mpijax: thread {thread.name!r} cannot communicate while {_owner.name!r} does, "
                 "since the order of their calls could differ between ranks. Let that thread end, "
                 "or call mpijax.synchronize() in it first."
             )
         _owner = thread
-    drain()
+    wait_and_log()
     # Another thread may have seen a failure, whose token this one still holds.
     private.forget_failed_tokens() if _native.failures() else private.forget_token()
 
@@ -86,9 +87,9 @@ def release() -> None:
 dispatched = _markers.append
 
 
-def _note_failure(uses: frozenset[Use], error: Exception) -> None:
+def _note_failure(uses: frozenset[CallEffect], error: Exception) -> None:
     private.forget_failed_tokens()
-    lapses.note(uses, error)
+    skipped_calls.report(uses, error)
 
 
 def _report(failure: Exception) -> None:
@@ -123,7 +124,9 @@ def _wait() -> Exception | None:
                 _note_failure(uses, failure := error)
         del _markers[:1]
     if cuda.job.has_gpus and (late := _native.take_gpu_failure()):
-        lapses.exempt(failure := failure or jax.errors.JaxRuntimeError(f"mpijax: {late}"))
+        skipped_calls.mark_reported(
+            failure := failure or jax.errors.JaxRuntimeError(f"mpijax: {late}")
+        )
         _late_failure = _late_failure or failure
     return failure
 
@@ -135,40 +138,40 @@ def take_late_failure() -> Exception | None:
     return failure
 
 
-def finish() -> None:
+def wait_and_raise() -> None:
     """Waits for the queued calls, and raises the error of the last one, or else a late one."""
     last, late = _wait(), take_late_failure()
     if failure := last or late:
         raise failure
 
 
-def drain() -> None:
+def wait_and_log() -> None:
     """Waits for the queued calls. If the last one failed, its error is logged."""
     if failure := _wait():
         _report(failure)
 
 
-def track_all() -> None:
-    if untracked and not _closed and (marker := untracked()) is not None:
+def track_sharded_programs() -> None:
+    if sharded_marker and not _closed and (marker := sharded_marker()) is not None:
         dispatched({frozenset(): marker})
 
 
-def settle() -> None:
+def wait_for_all_programs() -> None:
     """Waits for all programs, before Python itself uses MPI or a transport."""
-    track_all()
-    drain()
+    track_sharded_programs()
+    wait_and_log()
 
 
-def give_up() -> None:
+def wait_unless_stuck() -> None:
     """After a Ctrl-C: lets the queued calls finish, unless they are stuck."""
     _native.set_interrupted(True)
     try:
-        settle()
+        wait_for_all_programs()
     finally:
         _native.set_interrupted(False)
 
 
-def take_turn() -> None:
+def wait_before_dispatch() -> None:
     """Before a program that communicates is dispatched."""
     if error := sys.exception():
         private.check_not_rerunning(error)
@@ -193,8 +196,8 @@ def _takes_any(inputs: Any, results: list[weakref.ref[Any]]) -> bool:
     return False
 
 
-def join(inputs: Any) -> None:
-    """Like ``take_turn``, for a program that needs these inputs and is followed by ``joined``."""
+def wait_unless_dependent(inputs: Any) -> None:
+    """Like ``wait_before_dispatch``, for a program with these inputs; see ``record_results``."""
     global _last_results
     last = _last_results
     if (
@@ -204,12 +207,12 @@ def join(inputs: Any) -> None:
         or sys.exception()
         or (last and not _takes_any(inputs, last))
     ):
-        take_turn()
+        wait_before_dispatch()
         _native.take_has_run_here()
     _last_results = None
 
 
-def joined(results: Any) -> None:
+def record_results(results: Any) -> None:
     global _last_results
     if not _has_one_device():
         return
@@ -221,9 +224,11 @@ def joined(results: Any) -> None:
         _last_results = [*map(weakref.ref, leaves)] or None
 
 
-def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callable[[], Any]) -> Any:
+def run_in_order(
+    uses: frozenset[CallEffect], dispatch: Callable[[], Any], token: Callable[[], Any]
+) -> Any:
     """For a program of ``jax.jit``'s."""
-    take_turn()
+    wait_before_dispatch()
     try:
         if token() is None:  # JAX is about to make one on the host
             with jax.transfer_guard_host_to_device("allow"):
@@ -237,10 +242,10 @@ def run_in_turn(uses: frozenset[Use], dispatch: Callable[[], Any], token: Callab
     return results
 
 
-def note_refused(use: Use, error: Exception) -> None:
+def report_rejected_call(use: CallEffect, error: Exception) -> None:
     """An eager collective has raised, perhaps before it had a program."""
     if not _closed:
-        with contextlib.suppress(Taken):
+        with contextlib.suppress(OwnedByAnotherThread):
             claim()
-            drain()
-            lapses.note([use], error)
+            wait_and_log()
+            skipped_calls.report([use], error)

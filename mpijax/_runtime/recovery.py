@@ -1,11 +1,12 @@
 """Brings the ranks back in step after a failure."""
 
 from .. import _native
-from . import call_sites, communicator, queue
-from .communicator import Comm, CommLike, resolve, watched
-from .mpi import MPI, handle
+from .._platform import call_sites
+from .._platform.mpi import MPI, handle
+from . import communicator, queue
+from .communicator import Comm, CommLike, resolve, under_watchdog
 
-_GROUP_TAG = 2  # csrc/runtime/inquiry.h has the two below it
+_GROUP_TAG = 2  # csrc/health/remote_status.h has the two below it
 
 
 def recover(comm: CommLike = None) -> None:
@@ -19,21 +20,21 @@ def recover(comm: CommLike = None) -> None:
     if MPI.UNDEFINED in comm._members:
         raise ValueError("mpijax: comm has ranks outside mpijax.world(), so it cannot recover")
     queue.claim()
-    queue.give_up()
+    queue.wait_unless_stuck()
     queue.take_late_failure()  # it has been logged, and may be on this rank alone
     affected = [each for each in communicator.within(comm) if each._is_recoverable]
     try:
         for each in affected:
             _native.set_recovering(each._id, True)
         _native.wait_until_all_recover(comm._id, call_sites.caller())
-        chosen = watched("recover()", lambda: _restart(comm, affected))
+        chosen = under_watchdog("recover()", lambda: _restart(comm, affected))
     finally:
         for each in affected:
             _native.set_recovering(each._id, False)
     # Choosing a route waits inside MPI, so it is done now, while all ranks are here.
     for each in [*chosen, comm]:
-        each._meet("recover()")
-    _native.calm_down()
+        each._checked_barrier("recover()")
+    _native.clear_alarm()
 
 
 def _restart(comm: Comm, affected: list[Comm]) -> list[Comm]:
@@ -63,7 +64,7 @@ def _agree_on(comm: Comm, affected: list[Comm], everyone: "MPI.Intracomm") -> li
     """Those that all their members still hold, in the same order on all ranks."""
     # An mpi4py communicator may carry the program's own messages, so it is spared if it can be.
     own = {
-        each._identity: each is comm or not each._is_borrowed or _native.is_troubled(each._id)
+        each._identity: each is comm or not each._is_borrowed or _native.needs_recovery(each._id)
         for each in affected
     }
     wishes = dict(zip(comm._members, everyone.allgather(own), strict=True))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, is_key
-from .._runtime import checks
+from .._platform import checks
 from .._runtime.communicator import CommLike
 from .merging import merge
 from .records import Axes, Count

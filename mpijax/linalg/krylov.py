@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.leaves import PyTree
-from .._runtime import checks
+from .._platform import checks
 from ..collectives import allreduce
 from ..comm import Comm, CommLike, resolve
 from .solving import FlatOperator, Layout, Operator, Pieces, SolveInfo, solve

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.leaves import PyTree, as_arrays, widened
-from .._primitive.modes import lenient
+from .._primitive.modes import strict_modes_off
 from .._summaries.merging import merge
 from .._summaries.samples import as_real
 from ..collectives import allreduce
@@ -148,7 +148,7 @@ def _joined(body: Array, extended: Array) -> Array:
     return lax.concatenate([body, extended[-1:]], 0)
 
 
-@lenient()
+@strict_modes_off()
 def solve(
     cycle: Cycle,
     operator: Operator,

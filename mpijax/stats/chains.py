@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, widened
+from .._platform import checks
 from .._primitive.eager import public
-from .._runtime import checks
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount
 from .._summaries.spread import Spread, SpreadResult

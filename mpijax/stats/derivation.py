@@ -8,7 +8,7 @@ from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, is_inexact
 from .._primitive.eager import collective
-from .._primitive.modes import lenient
+from .._primitive.modes import strict_modes_off
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
@@ -43,13 +43,13 @@ def derived(
     """
     if not callable(f):
         raise TypeError(f"mpijax: f must be a function of the means, not {type(f).__name__}")
-    with lenient():
+    with strict_modes_off():
         x, _ = as_draws(as_chains(x))
     means = mean(x, (0, 1), comm=comm)
     value, slope = jax.linearize(lambda means: as_arrays(f(means), "f's result"), means)
     if not all(map(is_inexact, jax.tree.leaves(value))):
         raise TypeError("mpijax: f must give floating-point numbers, since it is differentiated")
-    with lenient():
+    with strict_modes_off():
         linearised = jax.vmap(jax.vmap(slope))(jax.tree.map(lambda a, b: a - b, x, means))
     return jax.tree.map(
         lambda y, s: DerivedStats(y, s.error_of_mean, s.tau, s.ess, s.r_hat),

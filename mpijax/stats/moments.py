@@ -11,7 +11,7 @@ from jax import Array
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._arrays.scaling import exponent_of, scaled, weighted
 from .._primitive.eager import public
-from .._primitive.modes import lenient
+from .._primitive.modes import strict_modes_off
 from .._summaries.merging import alone, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
@@ -81,7 +81,7 @@ class _Running(NamedTuple):
         variance = mixed(heavy.variance, light.variance, between)
         return _Running(weight, mixed(heavy.mean, light.mean), variance)
 
-    @lenient()
+    @strict_modes_off()
     def if_any(self, field: _Compensated) -> Array:
         return jnp.where(self.weight.value == 0, jnp.nan, field.value)
 
@@ -120,7 +120,7 @@ class Moments:
     _running: PyTree
 
     @staticmethod
-    @lenient()
+    @strict_modes_off()
     def of(x: PyTree, weights: Array | None = None) -> "Moments":
         """Of a pytree of shape (samples, ...), with weights of shape (samples,).
 
@@ -140,7 +140,7 @@ class Moments:
         """With more samples, given as for ``of``."""
         return self.merge(Moments.of(x, weights))
 
-    @lenient()
+    @strict_modes_off()
     def merge(self, other: "Moments") -> "Moments":
         """With the samples of ``other``."""
         return Moments(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._ops.reduce import CountErrors
+from .._platform import checks
 from .._primitive.eager import public
-from .._runtime import checks
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount
 from .._summaries.samples import as_real

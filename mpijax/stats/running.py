@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from .._arrays.leaves import PyTree
 from .._arrays.scaling import exponent_of, lowest_exponent, scaled
+from .._platform import checks
 from .._primitive.eager import public
-from .._primitive.modes import lenient
-from .._runtime import checks
+from .._primitive.modes import strict_modes_off
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count, ScaledSum
 from .._summaries.spread import Spread
@@ -171,7 +171,7 @@ class RunningChains:
     _tracks: PyTree
 
     @staticmethod
-    @lenient()
+    @strict_modes_off()
     def of(x: PyTree, *, max_lag: int) -> "RunningChains":
         """Of a pytree of shape (chains, draws, ...). With no draws it is an empty start.
 
@@ -181,7 +181,7 @@ class RunningChains:
         tracks = jax.tree.map(empty, as_draws(x)[0])
         return RunningChains(jnp.int32(0), Count.of((0,), (0,), None), tracks).update(x)
 
-    @lenient()
+    @strict_modes_off()
     def update(self, x: PyTree) -> "RunningChains":
         """With the next draws of the same chains."""
         x, (chains, draws) = as_draws(x)

@@ -198,7 +198,7 @@ void permute(std::byte* memory, int rank, int size) {
     const auto span = [](std::vector<Value>& values) {
       return Span{reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(Value)};
     };
-    shm::Parcel sent{dest, span(in), round}, received{source, span(out), round};
+    shm::Message sent{dest, span(in), round}, received{source, span(out), round};
     while (!sent.finished || !received.finished) {
       if (!sent.finished) mailboxes.send(dest, sent);
       if (!received.finished) mailboxes.receive(source, received);
@@ -211,7 +211,7 @@ void permute(std::byte* memory, int rank, int size) {
 }  // namespace
 
 int main() {
-  settings.crowded = true;
+  settings.oversubscribed = true;
   for (const int size : {2, 3, 5, 8, 16, 17, 64, 128, 259}) {
     on_ranks(size, [size](const std::byte*, shm::Collectives& collectives, int rank) {
       run_at_random(collectives, rank, size, size > 128 ? 0 : size > 8 ? 20 : 2000 / size);

@@ -30,14 +30,14 @@ constexpr Handle handle_of(Enum value) {
 
 template <class Enum>
 Enum from_handle(Handle handle) {
-  if (handle == 0) throw Refusal("XLA sent a dtype or an operator that is new to mpijax");
+  if (handle == 0) throw RecoverableError("XLA sent a dtype or an operator that is new to mpijax");
   return static_cast<Enum>(handle - 1);
 }
 
 template <class Work>
 int attempt(Work work) {
   try {
-    if (!backend) throw Refusal("has not been started; call mpijax.init() first");
+    if (!backend) throw RecoverableError("has not been started; call mpijax.init() first");
     work();
     return kSuccess;
   } catch (const std::exception& error) {
@@ -145,7 +145,7 @@ int MPIABI_Wait(Handle*, void*) {
 // What the build makes of every other function.
 int mpijax_unsupported(const char* name) {
   return attempt(
-      [&] { throw Refusal("lacks ", name, ", which this jaxlib calls; upgrade mpijax"); });
+      [&] { throw RecoverableError("lacks ", name, ", which this jaxlib calls; upgrade mpijax"); });
 }
 
 }  // extern "C"

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-SYMBOLS = Path(__file__).parents[3] / "mpijax/_runtime/jaxlib_symbols.py"
+SYMBOLS = Path(__file__).parents[3] / "mpijax/_xla_bridge/jaxlib_symbols.py"
 WEAK = '__attribute__((weak, visibility("default")))'
 
 

@@ -1,4 +1,4 @@
-#include "runtime/profile.h"
+#include "journal/profile.h"
 
 #include <algorithm>
 #include <deque>
@@ -13,19 +13,19 @@ using Key = std::pair<std::string_view, std::string_view>;  // views of a tally'
 
 // Never destroyed, since exit handlers may still make calls.
 auto& scopes = *new std::vector<std::vector<int>>;
-auto& all = *new std::deque<Tally>;
-auto& by_key = *new std::map<Key, Tally*>;
+auto& all = *new std::deque<Counters>;
+auto& by_key = *new std::map<Key, Counters*>;
 std::uint64_t epoch = 0;
 Clock::time_point epoch_began;
 
-Tally& tally_of(const Call& call) {
+Counters& tally_of(const Call& call) {
   const std::string_view function =
       call.function.empty() ? call.what.substr(0, call.what.find('(')) : call.function;
-  static Tally* latest = nullptr;
+  static Counters* latest = nullptr;
   if (latest && latest->site == call.site && latest->function == function) return *latest;
   if (const auto found = by_key.find({call.site, function}); found != by_key.end())
     return *(latest = found->second);
-  Tally& tally = all.emplace_back();
+  Counters& tally = all.emplace_back();
   tally.site = call.site;
   tally.function = function;
   return *(by_key[{tally.site, tally.function}] = &tally);
@@ -40,7 +40,7 @@ void set_scopes(std::vector<std::vector<int>> now) {
   ++epoch;
 }
 
-std::vector<Tally> tallies() { return {all.begin(), all.end()}; }
+std::vector<Counters> counters() { return {all.begin(), all.end()}; }
 
 bool Meetings::are_held(std::span<const int> world_ranks) {
   if (epoch_ == epoch) return are_held_;
@@ -68,7 +68,7 @@ void Measurement::record(const Call& call, std::size_t bytes,
   using Seconds = std::chrono::duration<double>;
   const Clock::duration not_moving = meeting ? meeting->ended - meeting->began : Wait::time_idle;
   const Clock::duration moving = Clock::now() - began_ - not_moving;
-  Tally& tally = tally_of(call);
+  Counters& tally = tally_of(call);
   ++tally.calls;
   tally.bytes += bytes;
   tally.moving += Seconds(moving).count();

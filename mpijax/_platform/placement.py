@@ -26,7 +26,7 @@ def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
     """Also gives whether this rank can see, without asking, how all the others are doing."""
     node = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank))
     neighbours = node.allgather(world.rank)
-    sees_neighbours = _native.open_presence(mpi.handle(node), node.rank, neighbours)
+    sees_neighbours = _native.open_status_table(mpi.handle(node), node.rank, neighbours)
     node.Free()
     cores = sum(1 << core for core in os.sched_getaffinity(0))
     gpus = cuda.visible_gpus() if cuda.is_expected() else ""
@@ -36,7 +36,7 @@ def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
     return own, sees_neighbours and len(neighbours) == world.size
 
 
-def is_crowded(own: Placement, placements: Sequence[Placement]) -> bool:
+def is_oversubscribed(own: Placement, placements: Sequence[Placement]) -> bool:
     """Whether more ranks share this rank's cores, or its CPU quota, than can run at once."""
     neighbours = [placement for placement in placements if placement.host == own.host]
     cores = 0
@@ -69,19 +69,19 @@ def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", "MPI.Intracomm",
     world = parent.Dup()
     world.Set_errhandler(MPI.ERRORS_RETURN)
     own, sees_everyone = _join_node(world)
-    _native.join_ending(mpi.handle(side := world.Dup()), sees_everyone)
+    _native.join_shutdown(mpi.handle(side := world.Dup()), sees_everyone)
     has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
     everyones = world.allgather((own, vars(config), settings.faults, has_threads))
     placements, values, faults, threaded = zip(*everyones, strict=True)
     if all(threaded) and not sees_everyone:
-        _native.open_inquiries(mpi.handle(side))
+        _native.open_remote_status(mpi.handle(side))
     _raise_faults(faults, world.rank)
     config._agree(list(values))
     if len({bool(placement.gpus) for placement in placements}) > 1:  # only this route serves both
         config._store("gpu_transport", "staged")
     cuda.job.has_gpus, cuda.job.has_nccl = bool(own.gpus), all(p.has_nccl for p in placements)
     _native.settings().node = [placement.host for placement in placements].index(own.host)
-    _native.settings().crowded = is_crowded(own, placements)
+    _native.settings().oversubscribed = is_oversubscribed(own, placements)
     return (
         world,
         side,

@@ -1,11 +1,11 @@
-#include "runtime/deadlock.h"
+#include "health/deadlock.h"
 
 #include <algorithm>
 #include <bitset>
 #include <chrono>
 
 #include "base/error.h"
-#include "runtime/presence.h"
+#include "health/status_table.h"
 
 namespace mpijax::deadlock {
 namespace {
@@ -34,11 +34,11 @@ struct Notes {
   std::uint64_t deadlocked_serial;
   char report[3200];
 };
-static_assert(sizeof(Notes) <= presence::kNoteBytes);
+static_assert(sizeof(Notes) <= status_table::kNoteBytes);
 
 template <class Use>
 bool with_notes(std::size_t place, Use use) {
-  Notes& notes = *reinterpret_cast<Notes*>(presence::notes_of(place));
+  Notes& notes = *reinterpret_cast<Notes*>(status_table::notes_of(place));
   for (int tries = 0; notes.locked.exchange(true, std::memory_order_acquire); ++tries) {
     if (tries == 10000) return false;
   }
@@ -55,7 +55,7 @@ void assign(char (&to)[kSize], const std::string& from) {
 Ranks on_this_node(const std::vector<int>& world_ranks) {
   Ranks places;
   for (const int rank : world_ranks) {
-    if (const auto place = presence::local_rank_of(rank)) places.set(*place);
+    if (const auto place = status_table::local_rank_of(rank)) places.set(*place);
   }
   return places;
 }
@@ -90,7 +90,7 @@ std::string describe(const std::vector<Posting>& all, const Ranks& set) {
   std::string report = "deadlock: these ranks wait for each other.";
   for (std::size_t i = 0, lines = 0; i < all.size() && lines < kMostLines; ++i) {
     if (!set[i]) continue;
-    report += text("\n  rank ", presence::neighbours()[i], " waits ", all[i].call);
+    report += text("\n  rank ", status_table::local_ranks()[i], " waits ", all[i].call);
     ++lines;
   }
   if (set.count() > kMostLines) report += text("\n  and ", set.count() - kMostLines, " more");
@@ -98,13 +98,14 @@ std::string describe(const std::vector<Posting>& all, const Ranks& set) {
 }
 
 bool can_tell() {
-  return !presence::neighbours().empty() && presence::neighbours().size() <= Ranks().size();
+  return !status_table::local_ranks().empty() &&
+         status_table::local_ranks().size() <= Ranks().size();
 }
 
 }  // namespace
 
 void clear() {
-  if (can_tell()) with_notes(presence::own_local_rank(), [](Notes& n) { n.posting.at = {}; });
+  if (can_tell()) with_notes(status_table::own_local_rank(), [](Notes& n) { n.posting.at = {}; });
 }
 
 std::optional<std::string> check(const Blockage& own) {
@@ -121,17 +122,17 @@ std::optional<std::string> check(const Blockage& own) {
   if (posting.needs_one.count() != own.needs_one.size()) posting.needs_one.reset();
   assign(posting.call, own.call);
   std::optional<std::string> report;
-  with_notes(presence::own_local_rank(), [&](Notes& notes) {
+  with_notes(status_table::own_local_rank(), [&](Notes& notes) {
     notes.posting = posting;
     if (notes.deadlocked_serial == own.serial) report = notes.report;
   });
   if (report || own.seconds < kCertainSeconds) return report;
 
-  std::vector<Posting> all(presence::neighbours().size());
+  std::vector<Posting> all(status_table::local_ranks().size());
   for (std::size_t i = 0; i < all.size(); ++i)
     with_notes(i, [&](Notes& notes) { all[i] = notes.posting; });
   const Ranks set = deadlocked(all);
-  if (!set[presence::own_local_rank()]) return {};
+  if (!set[status_table::own_local_rank()]) return {};
   report = describe(all, set);
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (!set[i]) continue;

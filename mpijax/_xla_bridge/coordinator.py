@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 
-from .communicator import Comm, placements
+from .._runtime.communicator import Comm, placements
 
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 

@@ -19,7 +19,7 @@ from .._jax.distributed import compile_replicated
 from .._jax.private import backends_are_initialized
 from .hlo_text import Collective, collectives_in
 
-_DRILL = """
+_WARM_UP_PROGRAM = """
 module attributes {mhlo.num_replicas = REPLICAS : i32} {
   func.func @main() -> tensor<REPLICASxui32> {
     %id = stablehlo.replica_id : tensor<ui32>
@@ -61,8 +61,8 @@ def _check(collective: Collective) -> None:
 
 
 @functools.cache
-def _drill(devices: tuple[Any, ...]) -> None:
-    module = _DRILL.replace("GROUP", str(list(range(len(devices)))))
+def _warm_up(devices: tuple[Any, ...]) -> None:
+    module = _WARM_UP_PROGRAM.replace("GROUP", str(list(range(len(devices)))))
     run = compile_replicated(module.replace("REPLICAS", str(len(devices))), devices)
     _native.announce_clique([device.process_index for device in devices])
     try:
@@ -80,7 +80,7 @@ def prepare(devices: Sequence[Any], hlo_text: Callable[[], str]) -> None:
             _check(collective)
             for group in collective.groups:
                 if own in (members := tuple(devices[i] for i in group)):
-                    _drill(members)
+                    _warm_up(members)
 
 
 @functools.cache
@@ -97,5 +97,5 @@ def marker() -> Any:
 
 def forget() -> None:
     """Lets go of JAX's back end."""
-    _drill.cache_clear()
+    _warm_up.cache_clear()
     _nothing_on.cache_clear()

@@ -1,6 +1,6 @@
 """The life of a rank: start, fork, failure and exit, in that order.
 
-csrc/runtime/ending.h takes over when Python has shut down.
+csrc/health/shutdown.h takes over when Python has shut down.
 """
 
 import atexit
@@ -19,17 +19,18 @@ import jax
 import jaxlib
 import mpi4py
 
-from .. import _native
-from .._jax import patches
-from . import communicator, mpi, placement, queue, settings, tallies
-from .communicator import CommLike
-from .mpi import MPI
-from .settings import Config, config
+from . import _native
+from ._jax import patches
+from ._platform import mpi, placement, settings
+from ._platform.mpi import MPI
+from ._platform.settings import Config, config
+from ._runtime import communicator, profiler, queue
+from ._runtime.communicator import CommLike
 
 _RANK_PID = "_MPIJAX_RANK_PID"  # in the environment, for the workers that a rank starts
 
 _sharding: Any = None  # a sharding.Sharding, whose module is loaded only on request
-_recording: tallies.Recording | None = None  # of the whole run
+_recording: profiler.Recording | None = None  # of the whole run
 _has_failed = False
 _is_forked = False
 _has_company = False  # whether the job has other processes
@@ -68,7 +69,7 @@ def init(comm: CommLike = None) -> None:
     if not is_initialized():
         _start(comm, "init()")
     elif comm is not None:
-        queue.settle()
+        queue.wait_for_all_programs()
         likeness = communicator.as_mpi4py(comm).Compare(communicator.world().mpi)
         if likeness not in (MPI.IDENT, MPI.CONGRUENT):
             raise ValueError(
@@ -90,12 +91,12 @@ def _start(comm: CommLike, what: str) -> None:
         mpi.check_environment(config.check_launcher)
         _check_jaxlib()
         if config.sharding:
-            from . import sharding
+            from ._xla_bridge import sharding
 
             sharding.check()
         parent = MPI.COMM_WORLD if comm is None else communicator.as_mpi4py(comm)
         _native.settings().world_rank = parent.rank
-        joined = communicator.watched(what, functools.partial(placement.join_job, parent))
+        joined = communicator.under_watchdog(what, functools.partial(placement.join_job, parent))
     finally:
         _native.set_joining(False)
     _extend_jax()
@@ -104,7 +105,7 @@ def _start(comm: CommLike, what: str) -> None:
     if config.sharding:
         _sharding = sharding.Sharding()
     if config.profile:
-        _recording = tallies.Recording(communicator.world()._members)
+        _recording = profiler.Recording(communicator.world()._members)
     if communicator.rank() == 0:
         settings.warn_of_unknown_variables()
         patches.warn_if_untested()
@@ -116,7 +117,7 @@ def _take_over_process(what: str) -> None:
     if _native.settings().world_rank >= 0:
         return
     _native.start_watchdog()
-    finalize, mpi4py_finalizes = communicator.watched(what, mpi.start)
+    finalize, mpi4py_finalizes = communicator.under_watchdog(what, mpi.start)
     mpi.bind()
     os.environ[_RANK_PID] = str(os.getpid())
     _native.settings().world_rank, _has_company = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size > 1
@@ -143,7 +144,7 @@ def _extend_jax() -> None:
     for platform in ("cpu", "CUDA"):  # JAX keeps the second set until a CUDA plugin loads
         for name, handler in _native.targets(cuda=platform == "CUDA").items():
             jax.ffi.register_ffi_target(name, handler, platform=platform)
-    patches.apply(observe_jit=queue.run_in_turn)
+    patches.apply(observe_jit=queue.run_in_order)
 
 
 # Fork
@@ -222,7 +223,7 @@ def _watch_sys_exit() -> None:
 
 
 def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
-    _native.prepare_ending(finalize, mpi4py_finalizes)
+    _native.prepare_shutdown(finalize, mpi4py_finalizes)
     if mpi4py_finalizes or config.sharding:
         _watch_sys_exit()
     # Python has no public hook for the moment before it waits for threads. The pools use this one
@@ -230,21 +231,21 @@ def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
     try:
         for pool in ("thread", "process"):
             importlib.import_module(f"concurrent.futures.{pool}")
-        threading._register_atexit(_begin_ending)  # type: ignore[attr-defined]
+        threading._register_atexit(_begin_shutdown)  # type: ignore[attr-defined]
     except (AttributeError, RuntimeError):  # the second if the main thread has already ended
-        atexit.register(_begin_ending)
+        atexit.register(_begin_shutdown)
     atexit.register(_finish_queue, _AfterExitHandlers())
     # MPI_Finalize begins by deleting the attributes of COMM_SELF.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)
 
 
-def _begin_ending() -> None:
+def _begin_shutdown() -> None:
     error = _uncaught_exception()
     if not _is_forked:
-        _native.begin_ending(_may_abort())
+        _native.begin_shutdown(_may_abort())
     if isinstance(error, KeyboardInterrupt):
         _fail(128 + signal.SIGINT, "was interrupted")
-        queue.give_up()
+        queue.wait_unless_stuck()
     elif error is not None:
         _fail(1, f"raised {type(error).__name__}")
 
@@ -252,7 +253,7 @@ def _begin_ending() -> None:
 def _finish_queue(*_: Any) -> None:
     """Before JAX's own exit handlers, after which CUDA is gone."""
     if is_initialized():
-        queue.settle()
+        queue.wait_for_all_programs()
         if queue.take_late_failure():
             _fail(1, "may have used the results of a GPU call that failed")
         _native.keep_nccl()
@@ -280,7 +281,7 @@ def _leave() -> None:
     _native.leave()
     if recording := _recording:
         _recording = None
-        tallies.report_at_exit(recording, communicator.side_channel, _has_failed)
+        profiler.report_at_exit(recording, communicator.side_channel, _has_failed)
     if _sharding:
         _sharding.end(_has_failed)
 
@@ -290,4 +291,4 @@ def _before_finalize(*_: Any) -> None:
     _leave()
     communicator.release_all()
     queue.close("MPI has been finalized")
-    _native.say_farewell()
+    _native.wait_at_exit_barrier()

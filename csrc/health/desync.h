@@ -14,26 +14,26 @@
 #include <span>
 #include <string>
 
-#include "runtime/presence.h"
+#include "health/status_table.h"
 
 namespace mpijax {
 
-class Lockstep {
+class DesyncDetector {
  public:
   // `identity` is the same on all members, and tells communicators of the same ranks apart.
-  Lockstep(std::uint64_t identity, std::span<const int> world_ranks, int rank)
-      : turns(world_ranks), world_ranks_(world_ranks), rank_(rank), identity_(identity | 1) {}
+  DesyncDetector(std::uint64_t identity, std::span<const int> world_ranks, int rank)
+      : sequence(world_ranks), world_ranks_(world_ranks), rank_(rank), identity_(identity | 1) {}
 
-  presence::Turns turns;
+  status_table::SequenceNumber sequence;
 
   // These throw if a member is out of step.
   void before_call() {
     if (has_unconfirmed_lapse()) confirm_lapse();
   }
   std::uint64_t enter_collective() {
-    if (postings_seen_ != presence::postings->load(std::memory_order_relaxed)) read_postings();
+    if (postings_seen_ != status_table::postings->load(std::memory_order_relaxed)) read_postings();
     position_.store(position_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    return turns.enter();
+    return sequence.enter();
   }
   void before_sending_to(int rank);
   void count_receive() { balance_ -= weight_of(rank_); }
@@ -41,10 +41,10 @@ class Lockstep {
   // This rank's part of the collective that it entered is not done.
   void take_back();
   // `lost` is a digest of the collectives that are left out.
-  void lapse(std::uint32_t lost, bool loses_messages);
+  void skip_calls(std::uint32_t lost, bool loses_messages);
   void fail(std::string reason);
   bool has_failed() const { return !failure_.empty(); }
-  bool is_troubled() const { return has_failed() || has_unconfirmed_lapse(); }
+  bool needs_recovery() const { return has_failed() || has_unconfirmed_lapse(); }
   const std::string& failure() const { return failure_; }
 
   // While it is set, members that wait for this rank give up.
@@ -56,12 +56,13 @@ class Lockstep {
 
   // For the watchdog too. A rank on another node must be asked first, and answers later.
   void ask(int rank) const;
-  std::optional<presence::Report> report_on(int rank) const;
+  std::optional<status_table::Report> report_on(int rank) const;
   // Why that rank will not make the call in progress, or nothing if it may.
-  std::optional<std::string> excuse(int rank, presence::Standing theirs, bool is_collective) const;
+  std::optional<std::string> desync_reason(int rank, status_table::CommState theirs,
+                                           bool is_collective) const;
 
  private:
-  presence::Question question() const { return {identity_, turns.key()}; }
+  status_table::Question question() const { return {identity_, sequence.key()}; }
   bool has_unconfirmed_lapse() const {
     return lapses_.load(std::memory_order_relaxed) != confirmed_lapses_;
   }
@@ -76,7 +77,7 @@ class Lockstep {
   void confirm_lapse();
   template <class IsReady>
   void wait_for_each(IsReady is_ready);
-  std::optional<std::string> trouble_of(int rank, presence::Standing theirs) const;
+  std::optional<std::string> trouble_of(int rank, status_table::CommState theirs) const;
 
   std::span<const int> world_ranks_;
   int rank_;

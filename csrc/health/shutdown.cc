@@ -1,4 +1,4 @@
-#include "runtime/ending.h"
+#include "health/shutdown.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -11,18 +11,18 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "health/remote_status.h"
+#include "health/status_table.h"
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "mpi/pending.h"
-#include "runtime/inquiry.h"
-#include "runtime/presence.h"
 
-namespace mpijax::ending {
+namespace mpijax::shutdown {
 namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-using presence::Stage;
+using status_table::Stage;
 
 constexpr int kInterrupted = 128 + SIGINT, kTerminated = 128 + SIGTERM;
 
@@ -44,7 +44,7 @@ bool mpi_is_running() {
 }
 
 [[noreturn]] void abort_job() {
-  const int status = std::max<int>(state.status, presence::worst_status());
+  const int status = std::max<int>(state.status, status_table::worst_status());
   std::this_thread::sleep_for(100ms);  // launchers drop the output that they have not yet passed on
   signal(SIGALRM, SIG_DFL);
   alarm(3);  // in case another thread holds a lock that MPI_Abort needs
@@ -53,12 +53,12 @@ bool mpi_is_running() {
 }
 
 // Completes when all ranks have started it, and gives the highest of their statuses.
-class Farewell {
+class ExitBarrier {
  public:
   bool test() {
     if (journal::state.busy) return false;  // another thread is inside MPI
     if (!started_) {
-      if (!inquiry::stop_asking()) return false;
+      if (!remote_status::stop_asking()) return false;
       worst_ = state.status;
       mpi::Iallreduce(mpi::constants.in_place, &worst_, 1, mpi::constants.int64, mpi::constants.max,
                       *state.comm, pending_.add());
@@ -79,14 +79,14 @@ class Farewell {
 template <class AllHaveFinished>
 [[noreturn]] void wait_and_abort(AllHaveFinished all_have_finished) {
   std::fflush(nullptr);
-  presence::advance(Stage::kFinished);
+  status_table::advance(Stage::kFinished);
   // A rank that waits for this one needs a moment to notice. Ctrl-C reaches all ranks at once, and
   // so does SIGTERM, but there we cannot see who is still handling it.
   const auto settled = Clock::now() + (state.status == kInterrupted ? 100ms : 1500ms);
   const bool can_tell = state.sees_everyone && state.status != kTerminated;
   try {
     while (!all_have_finished()) {
-      if (can_tell && Clock::now() > settled && !presence::anyone_is_saving()) break;
+      if (can_tell && Clock::now() > settled && !status_table::anyone_is_saving()) break;
       std::this_thread::sleep_for(2ms);
     }
   } catch (const Error&) {  // MPI has lost a rank, so there is nobody to wait for
@@ -96,9 +96,9 @@ template <class AllHaveFinished>
 
 void finish() {
   if (!mpi_is_running()) return;
-  if (state.status == 0) return say_farewell();
-  Farewell farewell;
-  wait_and_abort([&] { return !state.comm || farewell.test(); });
+  if (state.status == 0) return wait_at_exit_barrier();
+  ExitBarrier exit_barrier;
+  wait_and_abort([&] { return !state.comm || exit_barrier.test(); });
 }
 
 // A child shares its parent's connections, so no clean-up of MPI's may run in it.
@@ -133,13 +133,13 @@ void join(mpi::Handle comm, bool sees_everyone) {
 
 void begin(bool may_abort) {
   state.may_abort = may_abort;
-  presence::advance(Stage::kEnding);
+  status_table::advance(Stage::kEnding);
 }
 
 void fail(int status, std::string_view how) {
   int none = 0;
   if (!state.status.compare_exchange_strong(none, status) || is_forked_child()) return;
-  presence::post_status(status);
+  status_table::post_status(status);
   say(name_self(), ' ', how, "; ending the job");
   std::thread([] {
     std::this_thread::sleep_for(std::chrono::duration<double>(settings.exit_grace));
@@ -151,13 +151,13 @@ void fail(int status, std::string_view how) {
   }).detach();
 }
 
-void say_farewell() {
+void wait_at_exit_barrier() {
   if (!state.comm) return;
   try {
-    for (Farewell farewell; !farewell.test();) std::this_thread::sleep_for(200us);
+    for (ExitBarrier exit_barrier; !exit_barrier.test();) std::this_thread::sleep_for(200us);
   } catch (const Error&) {  // MPI_Finalize will say what is wrong
   }
-  inquiry::close();
+  remote_status::close();
   state.comm.reset();
 }
 
@@ -168,7 +168,7 @@ void after_python() {
   }
   state.python_has_ended = true;
   std::fflush(nullptr);
-  presence::advance(Stage::kFinished);
+  status_table::advance(Stage::kFinished);
   // After a KeyboardInterrupt Python kills itself with the signal, and at_exit never runs.
   if (state.mpi4py_finalizes || state.status != 0) finish();
 }
@@ -178,4 +178,4 @@ void give_up(int status) {
   wait_and_abort([] { return false; });
 }
 
-}  // namespace mpijax::ending
+}  // namespace mpijax::shutdown

@@ -15,7 +15,7 @@ namespace mpijax::profile {
 
 using Clock = std::chrono::steady_clock;
 
-struct Tally {
+struct Counters {
   std::string site, function;
   std::uint64_t calls = 0, bytes = 0;
   double moving = 0, waiting = 0;     // seconds
@@ -25,7 +25,7 @@ struct Tally {
 // Each scope is a list of world ranks, in order. With none, nothing is recorded.
 void set_scopes(std::vector<std::vector<int>> scopes);
 // Since the process began.
-std::vector<Tally> tallies();
+std::vector<Counters> counters();
 
 // When the ranks of one communicator were last known to be at the same point.
 class Meetings {

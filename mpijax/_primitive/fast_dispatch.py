@@ -19,8 +19,8 @@ from jax.core import eval_jaxpr
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from .._jax.private import EFFECT, Use, is_eager, lower_with_new_token
-from .._runtime import lapses, queue
+from .._jax.private import EFFECT, CallEffect, is_eager, lower_with_new_token
+from .._runtime import queue, skipped_calls
 
 _sealed = Primitive("mpijax_sealed")
 _sealed.multiple_results = True
@@ -58,7 +58,7 @@ class _Opaque:
         self.value = value
 
 
-def seal(
+def hide_effect(
     function: Callable[..., Any], if_it_communicates: Callable[[bool], None] = lambda _: None
 ) -> Callable[..., Any]:
     """``if_it_communicates`` learns whether the program uses all its arguments."""
@@ -66,7 +66,7 @@ def seal(
     @functools.wraps(function)
     def sealed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        uses = frozenset(effect for effect in traced.effects if isinstance(effect, Use))
+        uses = frozenset(effect for effect in traced.effects if isinstance(effect, CallEffect))
         marker: queue.Marker | None = None
         if set(traced.effects) == {EFFECT, *uses}:
             used = set(map(id, traced.consts))
@@ -85,7 +85,7 @@ def dispatch(
     program: Any, args: tuple[Any, ...], kwargs: dict[str, Any], joins: bool = False
 ) -> Any:
     # A sharded program may set its mesh for good, and still call us on its local shards.
-    if queue.untracked and jax.sharding.get_abstract_mesh().size > 1:
+    if queue.sharded_marker and jax.sharding.get_abstract_mesh().size > 1:
         with jax.set_mesh(None):
             return dispatch(program, args, kwargs, joins)
     try:
@@ -95,16 +95,16 @@ def dispatch(
         if status or isinstance(error, RuntimeError):  # so it may have come after the tracing
             with contextlib.suppress(Exception):
                 for uses in program.eval_shape(*args, **kwargs)[1] or ():
-                    lapses.note(uses, error)
+                    skipped_calls.report(uses, error)
         if status and status[1] and isinstance(error, ValueError):
             # The C++ path reports a handler's failure with another type than the Python path.
-            lapses.exempt(failure := jax.errors.JaxRuntimeError(str(error)))
+            skipped_calls.mark_reported(failure := jax.errors.JaxRuntimeError(str(error)))
             raise failure from None
         raise
     if marker is not None:
         queue.dispatched(marker)
         if joins:
-            queue.joined(result)
+            queue.record_results(result)
     return result
 
 
@@ -116,7 +116,7 @@ class Jitted:
         self._plain: Any = jax.jit(function, **options)
         if "out_shardings" in options:
             options = options | {"out_shardings": (options["out_shardings"], None)}
-        self._fast: Any = jax.jit(seal(function, self._found_to_communicate), **options)
+        self._fast: Any = jax.jit(hide_effect(function, self._found_to_communicate), **options)
         self._may_communicate = False
         self._uses_all_arguments = True
 
@@ -124,15 +124,15 @@ class Jitted:
         """Called while tracing, which comes before the first run."""
         self._may_communicate = True
         self._uses_all_arguments &= uses_all_arguments
-        queue.join(())
+        queue.wait_unless_dependent(())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():  # the outer program must see the effect
             return self._plain(*args, **kwargs)
         if self._may_communicate:
             try:
-                queue.join((args, kwargs) if self._uses_all_arguments else ())
-            except queue.Taken:
+                queue.wait_unless_dependent((args, kwargs) if self._uses_all_arguments else ())
+            except queue.OwnedByAnotherThread:
                 if self._fast.eval_shape(*args, **kwargs)[1] is not None:  # with these arguments
                     raise
         return dispatch(self._fast, args, kwargs, True)

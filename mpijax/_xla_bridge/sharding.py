@@ -12,10 +12,12 @@ import numpy as np
 from .. import _native
 from .._jax import distributed
 from .._jax.private import backends_are_initialized
-from . import bridge_library, call_sites, cliques, coordinator, cuda, queue
-from .communicator import Comm, watched, world
-from .local_gpu import use_local_gpu
-from .mpi import MPI
+from .._platform import call_sites, cuda
+from .._platform.mpi import MPI
+from .._runtime import queue
+from .._runtime.communicator import Comm, under_watchdog, world
+from .._runtime.local_gpu import use_local_gpu
+from . import bridge_library, coordinator, replica_groups
 
 
 def check() -> None:
@@ -59,11 +61,11 @@ class Sharding:
         if cuda.is_expected():
             use_local_gpu()
         self._exits = self._comm.mpi.Dup()
-        watched("jax.distributed.initialize()", self._connect)
+        under_watchdog("jax.distributed.initialize()", self._connect)
         distributed.accept_initialize(_check_initialize)
-        distributed.observe_programs(cliques.prepare)
+        distributed.observe_programs(replica_groups.prepare)
         distributed.before_cpu_starts(self._prepare_cpu)
-        queue.untracked = cliques.marker
+        queue.sharded_marker = replica_groups.marker
 
     def _prepare_cpu(self) -> None:
         """The program may have chosen Gloo or more devices since the import."""
@@ -71,7 +73,7 @@ class Sharding:
         jax.config.update("jax_cpu_collectives_implementation", "mpi")
         if not _native.xla_bridge_is_started() and not self._disconnect:
             # JAX is about to wait for all processes, where the watchdog would not see it.
-            _native.meet(self._comm._id, "the start of JAX", call_sites.caller())
+            _native.checked_barrier(self._comm._id, "the start of JAX", call_sites.caller())
 
     def _connect(self) -> None:
         address, bound = coordinator.choose(self._comm)
@@ -89,8 +91,8 @@ class Sharding:
 
     def detach(self) -> None:
         """Before JAX's exit handlers, in which a rank that has failed would wait for the others."""
-        queue.untracked = None
-        cliques.forget()
+        queue.sharded_marker = None
+        replica_groups.forget()
         self._disconnect = self._disconnect or distributed.take_connection()
 
     def end(self, has_failed: bool) -> None:

@@ -1,6 +1,6 @@
 """Tells the other ranks of calls that an error has kept this one from making.
 
-csrc/runtime/lockstep.h says what they do about it.
+csrc/health/desync.h says what they do about it.
 """
 
 import zlib
@@ -8,22 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from .. import _native
-from .._jax.private import Use, reports_nan
+from .._jax.private import CallEffect, reports_nan
 
 _NOTED = "_mpijax_noted"
 
 
-def exempt(error: BaseException) -> None:
+def mark_reported(error: BaseException) -> None:
     """For an error that is accounted for, on its way through further ``except`` clauses."""
     setattr(error, _NOTED, True)
 
 
-def note(uses: Iterable[Use], error: BaseException) -> None:
+def report(uses: Iterable[CallEffect], error: BaseException) -> None:
     """The calls of a program have been lost, or any number of them."""
     has_run = isinstance(error, FloatingPointError) or reports_nan(error)
     if has_run or hasattr(error, _NOTED):
         return
-    exempt(error)
+    mark_reported(error)
     lost = defaultdict(list)
     for use in uses:
         # A message that is refused, say for its size, is no loss to ranks that it does not concern.
@@ -33,4 +33,4 @@ def note(uses: Iterable[Use], error: BaseException) -> None:
     for comm_id, calls in lost.items():
         collectives = sorted(use.name for use in calls if not use.is_message)
         digest = zlib.crc32(repr(collectives).encode())
-        _native.lapse(comm_id, digest, any(use.is_message for use in calls))
+        _native.report_skipped_calls(comm_id, digest, any(use.is_message for use in calls))

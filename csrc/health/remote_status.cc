@@ -1,4 +1,4 @@
-#include "runtime/inquiry.h"
+#include "health/remote_status.h"
 
 #include <algorithm>
 #include <chrono>
@@ -11,7 +11,7 @@
 #include "journal/journal.h"
 #include "mpi/api.h"
 
-namespace mpijax::inquiry {
+namespace mpijax::remote_status {
 namespace {
 
 using namespace std::chrono_literals;
@@ -19,25 +19,25 @@ using mpi::constants;
 
 enum Tag { kQuestion, kAnswer };
 
-struct Letter {
-  presence::Question question;
+struct StatusMessage {
+  status_table::Question question;
   std::uint64_t serial;  // of the asker's call
-  presence::Report report = {};
+  status_table::Report report = {};
 };
 
 struct Peer {
-  std::optional<Letter> unsent, answer;
+  std::optional<StatusMessage> unsent, answer;
   bool owes_answer = false;
 };
 
 struct Sending {
-  Letter letter;
+  StatusMessage message;
   mpi::Handle request = {};
 };
 
-class Courier {
+class StatusThread {
  public:
-  explicit Courier(mpi::Handle world) : world_(world) {}
+  explicit StatusThread(mpi::Handle world) : world_(world) {}
 
   // The watchdog takes this lock, so it is never held across a call to MPI.
   std::mutex peers_mutex;
@@ -61,34 +61,34 @@ class Courier {
 
  private:
   void round() {
-    for (const auto& [rank, letter] : take_unsent()) send(letter, rank, kQuestion);
-    receive_all(kQuestion, [&](int rank, Letter letter) {
-      letter.report = presence::own_report(letter.question);
-      send(letter, rank, kAnswer);
+    for (const auto& [rank, message] : take_unsent()) send(message, rank, kQuestion);
+    receive_all(kQuestion, [&](int rank, StatusMessage message) {
+      message.report = status_table::own_report(message.question);
+      send(message, rank, kAnswer);
     });
-    receive_all(kAnswer, [&](int rank, const Letter& letter) {
+    receive_all(kAnswer, [&](int rank, const StatusMessage& message) {
       const std::lock_guard lock(peers_mutex);
-      peers[rank].answer = letter;
+      peers[rank].answer = message;
       peers[rank].owes_answer = false;
     });
     sweep();
   }
 
-  std::map<int, Letter> take_unsent() {
+  std::map<int, StatusMessage> take_unsent() {
     const std::lock_guard lock(peers_mutex);
-    std::map<int, Letter> letters;
+    std::map<int, StatusMessage> messages;
     for (auto& [rank, peer] : peers) {
       if (!peer.unsent || peer.owes_answer || !may_ask) continue;
-      letters.emplace(rank, *peer.unsent);
+      messages.emplace(rank, *peer.unsent);
       peer.unsent.reset();
       peer.owes_answer = true;
     }
-    return letters;
+    return messages;
   }
 
-  void send(const Letter& letter, int rank, Tag tag) {
-    Sending& s = sending_.emplace_back(Sending{letter});
-    mpi::Isend(&s.letter, sizeof s.letter, constants.byte, rank, tag, world_, &s.request);
+  void send(const StatusMessage& message, int rank, Tag tag) {
+    Sending& s = sending_.emplace_back(Sending{message});
+    mpi::Isend(&s.message, sizeof s.message, constants.byte, rank, tag, world_, &s.request);
   }
 
   template <class Read>
@@ -97,12 +97,12 @@ class Courier {
       int found = 0;
       mpi::Iprobe(constants.any_source, tag, world_, &found, &status);
       if (!found) return;
-      Letter letter;
+      StatusMessage message;
       mpi::Handle request;
       const int rank = status.source();
-      mpi::Irecv(&letter, sizeof letter, constants.byte, rank, tag, world_, &request);
+      mpi::Irecv(&message, sizeof message, constants.byte, rank, tag, world_, &request);
       while (!is_done(request)) std::this_thread::yield();
-      read(rank, letter);
+      read(rank, message);
     }
   }
 
@@ -120,42 +120,43 @@ class Courier {
   std::list<Sending> sending_;
 };
 
-std::atomic<Courier*> courier{nullptr};  // never destroyed: the watchdog runs until the end
+std::atomic<StatusThread*> status_thread{
+    nullptr};  // never destroyed: the watchdog runs until the end
 
 }  // namespace
 
 void open(mpi::Handle world) {
-  std::thread([own = courier = new Courier(world)] {
+  std::thread([own = status_thread = new StatusThread(world)] {
     try {
       own->run();
     } catch (const Error&) {  // MPI has lost a rank, which the program's own calls will report
-      courier = nullptr;
+      status_thread = nullptr;
     }
   }).detach();
 }
 
-bool is_open() { return courier != nullptr; }
+bool is_open() { return status_thread != nullptr; }
 
-void ask(int world_rank, presence::Question question) {
-  Courier* const own = courier;
-  if (!own || world_rank < 0 || presence::local_rank_of(world_rank)) return;
+void ask(int world_rank, status_table::Question question) {
+  StatusThread* const own = status_thread;
+  if (!own || world_rank < 0 || status_table::local_rank_of(world_rank)) return;
   const std::lock_guard lock(own->peers_mutex);
-  own->peers[world_rank].unsent = Letter{question, journal::state.serial};
+  own->peers[world_rank].unsent = StatusMessage{question, journal::state.serial};
 }
 
-std::optional<presence::Report> answer_of(int world_rank, presence::Question question) {
-  Courier* const own = courier;
+std::optional<status_table::Report> answer_of(int world_rank, status_table::Question question) {
+  StatusThread* const own = status_thread;
   if (!own) return {};
   const std::lock_guard lock(own->peers_mutex);
   const auto peer = own->peers.find(world_rank);
   if (peer == own->peers.end()) return {};
-  const std::optional<Letter>& answer = peer->second.answer;
+  const std::optional<StatusMessage>& answer = peer->second.answer;
   if (!answer || answer->question != question || answer->serial != journal::state.serial) return {};
   return answer->report;
 }
 
 bool stop_asking() {
-  Courier* const own = courier;
+  StatusThread* const own = status_thread;
   if (!own) return true;
   const std::lock_guard lock(own->peers_mutex);
   own->may_ask = false;
@@ -163,11 +164,11 @@ bool stop_asking() {
 }
 
 void close() {
-  Courier* const own = courier.exchange(nullptr);
+  StatusThread* const own = status_thread.exchange(nullptr);
   if (!own) return;
   const std::lock_guard lock(own->round_mutex);
   own->is_closed = true;
   own->finish_sending();
 }
 
-}  // namespace mpijax::inquiry
+}  // namespace mpijax::remote_status

@@ -12,14 +12,14 @@
 
 #include "base/group.h"
 
-namespace mpijax::presence {
+namespace mpijax::status_table {
 
 // Collective over the node, whose ranks have these world ranks. Gives whether they can see each
 // other; if not, nothing is known.
 bool open(Group node, std::vector<int> world_ranks);
 
 // The world ranks on this node, or none if nothing is known.
-std::span<const int> neighbours();
+std::span<const int> local_ranks();
 std::optional<int> local_rank_of(int world_rank);
 int own_local_rank();
 
@@ -39,7 +39,7 @@ enum class Stage {
 // Only ever forward. It may be called from a signal handler.
 void advance(Stage stage);
 // Back from kAlarmed, once the program has recovered.
-void calm_down();
+void clear_alarm();
 Stage own_stage();
 
 // Whether a rank of this node is past kRunning, alive, and not yet finished.
@@ -51,9 +51,9 @@ int worst_status();
 
 // Counts the collectives that this rank enters among one set of ranks. Communicators of the same
 // ranks share a count: to avoid a deadlock, all must call on them in the same order anyway.
-class Turns {
+class SequenceNumber {
  public:
-  explicit Turns(std::span<const int> world_ranks);
+  explicit SequenceNumber(std::span<const int> world_ranks);
 
   std::uint64_t enter() { return add(1); }
   void take_back() { add(-1); }
@@ -71,8 +71,8 @@ class Turns {
   std::atomic<std::uint64_t>* count_ = nullptr;
 };
 
-// What a rank says of itself on one communicator; see lockstep.h. It is all zero until then.
-struct Standing {
+// What a rank says of itself on one communicator; see desync.h. It is all zero until then.
+struct CommState {
   std::uint64_t has_failed : 1, is_recovering : 1;
   // These counts wrap around.
   std::uint64_t lapses : 15, confirmed_lapses : 15;
@@ -82,7 +82,7 @@ struct Standing {
 };
 
 // `identity` is odd. Only a rank's last hundred or so are kept.
-void post(std::uint64_t identity, Standing standing);
+void post(std::uint64_t identity, CommState comm_state);
 // The reason for a rank's latest failure, so that those whom it stops can tell it too.
 void post_reason(std::uint64_t identity, std::string_view reason);
 std::string reason_of(int world_rank, std::uint64_t identity);  // empty if it is not known
@@ -91,19 +91,19 @@ inline std::atomic<std::uint64_t>* postings = new std::atomic<std::uint64_t>(0);
 
 // About one communicator.
 struct Question {
-  std::uint64_t identity, turns_key;
+  std::uint64_t identity, sequence_key;
   bool operator==(const Question&) const = default;
 };
 
 struct Report {
   Stage stage;
   std::uint64_t turn;  // the last one entered, or the largest number if they are not counted
-  Standing standing;
+  CommState comm_state;
 };
 
 Report own_report(Question question);
-// Nothing for a rank on another node; inquiry.h can ask that.
+// Nothing for a rank on another node; remote_status.h can ask that.
 std::optional<Report> report_on(int world_rank, Question question);
 bool has_died(int world_rank);
 
-}  // namespace mpijax::presence
+}  // namespace mpijax::status_table

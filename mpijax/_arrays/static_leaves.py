@@ -17,12 +17,12 @@ def is_function(leaf: Any) -> bool:
     return callable(leaf) and hasattr(leaf, "__name__")
 
 
-class Passengers:
+class StaticLeaves:
     """Takes some leaves out of a tree, and has None in their places in ``rest``."""
 
-    def __init__(self, tree: PyTree, is_passenger: Callable[[Any], bool]) -> None:
+    def __init__(self, tree: PyTree, is_static: Callable[[Any], bool]) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
-        self._taken = {i: leaf for i, leaf in enumerate(leaves) if is_passenger(leaf)}
+        self._taken = {i: leaf for i, leaf in enumerate(leaves) if is_static(leaf)}
         self._count = len(leaves)
         kept = (None if i in self._taken else leaf for i, leaf in enumerate(leaves))
         self.rest = jax.tree.unflatten(self._structure, kept) if self._taken else tree

@@ -1,4 +1,4 @@
-#include "runtime/presence.h"
+#include "health/status_table.h"
 
 #include <fcntl.h>
 
@@ -10,7 +10,7 @@
 #include "mpi/api.h"
 #include "shm/segment.h"
 
-namespace mpijax::presence {
+namespace mpijax::status_table {
 namespace {
 
 struct Count {
@@ -22,8 +22,8 @@ struct Count {
 struct Posting {
   using Words = std::array<std::uint64_t, 2>;
 
-  void write(std::uint64_t identity, Standing standing) {
-    const auto given = std::bit_cast<Words>(standing);
+  void write(std::uint64_t identity, CommState comm_state) {
+    const auto given = std::bit_cast<Words>(comm_state);
     ++version;
     key = identity;
     words[0] = given[0];
@@ -32,11 +32,11 @@ struct Posting {
   }
 
   // One that is being written reads as nothing yet.
-  Standing read(std::uint64_t identity) const {
+  CommState read(std::uint64_t identity) const {
     const std::uint64_t before = version;
     const Words found{words[0], words[1]};
     const bool is_whole = key == identity && before % 2 == 0 && version == before;
-    return std::bit_cast<Standing>(is_whole ? found : Words{});
+    return std::bit_cast<CommState>(is_whole ? found : Words{});
   }
 
   std::atomic<std::uint64_t> key, version, words[2];
@@ -61,10 +61,10 @@ struct alignas(4096) Page {
   alignas(128) std::byte notes[kNoteBytes];
 
   Report report(Question question) {
-    const Count* const turn = slot_for(turns, question.turns_key);
+    const Count* const turn = slot_for(turns, question.sequence_key);
     const Posting* const posting = slot_for(standings, question.identity);
     return {stage, turn ? turn->value.load() : UINT64_MAX,
-            posting ? posting->read(question.identity) : Standing{}};
+            posting ? posting->read(question.identity) : CommState{}};
   }
 };
 
@@ -119,7 +119,7 @@ std::optional<int> local_rank_of(int world_rank) {
   return static_cast<int>(found - board->world_ranks.begin());
 }
 
-std::span<const int> neighbours() { return board ? board->world_ranks : std::span<const int>(); }
+std::span<const int> local_ranks() { return board ? board->world_ranks : std::span<const int>(); }
 int own_local_rank() { return board->rank; }
 std::byte* notes_of(std::size_t local_rank) {
   return board->page(static_cast<int>(local_rank)).notes;
@@ -130,7 +130,7 @@ void advance(Stage stage) {
   }
 }
 
-void calm_down() {
+void clear_alarm() {
   Stage alarmed = Stage::kAlarmed;
   own().compare_exchange_strong(alarmed, Stage::kRunning);
 }
@@ -155,7 +155,7 @@ int worst_status() {
   return worst;
 }
 
-Turns::Turns(std::span<const int> world_ranks) {
+SequenceNumber::SequenceNumber(std::span<const int> world_ranks) {
   const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
                                world_ranks.size_bytes());
   key_ = std::hash<std::string_view>{}(bytes) | 1;
@@ -165,11 +165,11 @@ Turns::Turns(std::span<const int> world_ranks) {
   }
 }
 
-void post(std::uint64_t identity, Standing standing) {
+void post(std::uint64_t identity, CommState comm_state) {
   static std::size_t evicted = 0;
   auto& slots = own_page().standings;
   Posting* const slot = slot_for(slots, identity);
-  (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, standing);
+  (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, comm_state);
   ++*postings;
 }
 
@@ -202,4 +202,4 @@ bool has_died(int world_rank) {
   return local_rank && board->page(*local_rank).stage < Stage::kLeft && !is_alive(*local_rank);
 }
 
-}  // namespace mpijax::presence
+}  // namespace mpijax::status_table

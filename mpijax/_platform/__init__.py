@@ -1,0 +1,1 @@
+"""Facts about this process and its machine. Importing this package does not import JAX."""
