@@ -23,28 +23,37 @@ find_python_package(jaxlib JAXLIB_DIR)
 find_python_package(nanobind NANOBIND_DIR)
 find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
 
-file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
-list(FILTER SOURCES EXCLUDE REGEX "/xla_bridge/library/")
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
-target_include_directories(_native PRIVATE csrc)
-target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-# Without contraction into FMAs, ranks on different instruction sets get the same bits.
-target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra
-                       $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+include_directories(csrc)
 
+# The core is all of the extension but its Python bindings.
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
+add_library(core OBJECT ${SOURCES})
+set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
+# Each folder is compiled as one unit, because parsing the standard headers dominates the build.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS SOURCES)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+# Without contraction into FMAs, ranks on different instruction sets get the same bits.
+target_compile_options(core PUBLIC -ffp-contract=off -fno-trapping-math)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(MPIJAX_SANITIZE)
-  target_compile_options(_native PRIVATE -O1 -g1 -fsanitize=${MPIJAX_SANITIZE} -fno-sanitize-recover=all)
-  target_link_options(_native PRIVATE -fsanitize=${MPIJAX_SANITIZE})
+  target_compile_options(core PUBLIC -O1 -g1 -fsanitize=${MPIJAX_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(core PUBLIC -fsanitize=${MPIJAX_SANITIZE})
 endif()
 
-# What jaxlib takes for an MPI, in sharded programs.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/module.cc)
+target_link_libraries(_native PRIVATE core)
+
+# In sharded programs, jaxlib loads this library in place of an MPI library.
 set(BRIDGE "${CMAKE_SOURCE_DIR}/csrc/xla_bridge/library")
 add_custom_command(OUTPUT stubs.cc DEPENDS "${BRIDGE}/write_stubs.py"
                    COMMAND Python::Interpreter "${BRIDGE}/write_stubs.py" "${JAXLIB_DIR}" stubs.cc)
 add_library(mpijax_xla_bridge MODULE "${BRIDGE}/abi.cc" stubs.cc)
 set_target_properties(mpijax_xla_bridge PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_include_directories(mpijax_xla_bridge PRIVATE csrc)
-target_compile_options(mpijax_xla_bridge PRIVATE -Wall -Wextra $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
 
 install(TARGETS _native mpijax_xla_bridge LIBRARY DESTINATION mpijax)
