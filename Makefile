@@ -25,7 +25,7 @@ test: $(VENV)/with-test
 	$(BIN)/pytest -q $(ARGS)
 
 test-compat: $(VENV)/with-test $(VENV)/mpi4jax
-	$(BIN)/pytest -q tests/test_compat.py
+	$(BIN)/pytest -q tests/integration/test_compat.py
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install all
@@ -62,7 +62,7 @@ build/shm_stress: $(NATIVE)
 
 test-headers: $(VENV)/with-test
 	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13
-	PYTHONPATH=build/nvidia $(BIN)/pytest -q tests/test_gpu_doubles.py -k headers
+	PYTHONPATH=build/nvidia $(BIN)/pytest -q tests/gpu/test_gpu_doubles.py -k headers
 
 # The operations on real GPUs: by the automatic route, staged, and with all ranks on one GPU.
 CUDA ?= cuda13

@@ -17,6 +17,8 @@ from .partitions import Partition
 # fold_in(key, i) is split(key, n)[i], so the streams branch off where no split reaches.
 _RANK_STREAMS, _ITEM_STREAMS = np.uint32(0xFFFF_FF6D), np.uint32(0xFFFF_FF6E)
 
+__all__ = ["item_keys", "rank_key", "shared_key"]
+
 
 def rank_key(key: Array, *, comm: CommLike = None) -> Array:
     """A key of this rank's own, independent of the other ranks' and of ``split(key)``."""

@@ -240,7 +240,7 @@ def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):
 def test_what_the_first_release_pickled_still_loads():
     import pickle
 
-    stored = pickle.loads((TESTS / "stored_by_0.1.0.pickle").read_bytes())
+    stored = pickle.loads((TESTS / "stored/format_1.pickle").read_bytes())
     moments = stored["moments"].update(7.0).allreduce()
     assert (moments.count, moments.mean, stored["chains"].mean) == (4, 4, 3.5)
     assert stored["status"] == mpijax.Status(1, 7) and stored["wildcard"] is mpijax.ANY_TAG

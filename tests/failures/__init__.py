@@ -1,0 +1,1 @@
+"""Programs that go wrong, and how ranks start and shut down."""

@@ -1,0 +1,1 @@
+"""The CUDA code, on the test doubles."""

@@ -1,0 +1,1 @@
+"""The manual, the examples, stored results, and other libraries."""

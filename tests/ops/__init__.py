@@ -1,0 +1,1 @@
+"""The values that collectives, messages and communicators give, on every transport."""

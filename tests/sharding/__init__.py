@@ -1,0 +1,1 @@
+"""Programs that are written for JAX's sharding."""

@@ -1,0 +1,1 @@
+"""mpijax under JAX's transformations, modes and versions."""
