@@ -10,7 +10,7 @@ class AwareMpi : public DeviceTransport {
  public:
   explicit AwareMpi(Group group) : mpi_(make_mpi(group, Memory::kGpu)) {}
 
-  std::string name() const override { return "CUDA-aware mpi"; }
+  TransportKind kind() const override { return TransportKind::kAwareMpi; }
 
   // Our own kernels cannot read a GPU's memory.
   bool supports(const Collective& c) const override {

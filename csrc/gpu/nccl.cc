@@ -87,7 +87,7 @@ class Nccl : public DeviceTransport {
     if (comm_ && !is_kept) (is_healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_);
   }
 
-  std::string name() const override { return "nccl"; }
+  TransportKind kind() const override { return TransportKind::kNccl; }
   void abort_on_close() override { is_healthy_ = false; }
 
   bool supports(const Collective& c) const override {

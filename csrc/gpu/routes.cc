@@ -39,7 +39,7 @@ bool messages_go_direct() { return settings.gpu_transport == "mpi" && mpi::may_b
 Routes::Routes(Group group, Transport& host)
     : group_(group),
       host_(host),
-      host_compares_calls_(settings.check || settings.strict || host.name() == "shm"),
+      host_compares_calls_(settings.check || settings.strict || host.kind() == TransportKind::kShm),
       staged_(make_staged(host, group.rank, group.size)) {}
 
 void Routes::agree(const Device& device) {

@@ -123,7 +123,8 @@ class Staged : public DeviceTransport {
  public:
   Staged(Transport& host, int rank, int size) : host_(host), rank_(rank), size_(size) {}
 
-  std::string name() const override { return "staged over " + host_.name(); }
+  TransportKind kind() const override { return TransportKind::kStaged; }
+  std::string name() const override { return staged_name(host_.kind()); }
 
   // While the host transport works on one piece, the stream copies the last one up and the next
   // one down. The stream's order keeps a pair of buffers from being reused too early.

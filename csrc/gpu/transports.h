@@ -22,6 +22,11 @@ using DeviceTransportPtr = std::unique_ptr<DeviceTransport>;
 // Through pinned buffers of bounded size and `host`, which must outlive it.
 DeviceTransportPtr make_staged(Transport& host, int rank, int size);
 
+// Returns the display name for staging over a host transport, such as "staged over shm".
+inline std::string staged_name(TransportKind host) {
+  return text(transport_name(TransportKind::kStaged), " over ", transport_name(host));
+}
+
 // Whether staging cuts the collective into pieces, which ranks on the host must then cut alike.
 bool needs_pieces(const Collective& c, int size);
 

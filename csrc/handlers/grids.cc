@@ -38,7 +38,8 @@ void exchange(const Frame& frame) {
 
   const auto traffic = frame.comm.exchange({frame.call, frame.device, axes, fields, is_adjoint});
   frame.usage.bytes = traffic.bytes_sent;
-  if (settings.log) frame.usage.transport = traffic.transport;
+  if (settings.log)
+    frame.usage.transport = traffic.transport ? transport_name(*traffic.transport) : "local";
 }
 
 }  // namespace mpijax::operations

@@ -108,7 +108,7 @@ Envelope send_and_receive(const Frame& frame, std::span<const Span> sent, Envelo
 // Through host memory. A message is not cut into pieces, since its partner may be mpi4py.
 Envelope send_and_receive_copies(const Frame& frame, std::span<const Span> sent, Envelope to,
                                  std::span<const Span> received, Envelope from) {
-  frame.usage.transport = "staged over mpi";
+  frame.usage.transport = gpu::staged_name(TransportKind::kMpi);
   std::vector<std::size_t> leaf_bytes;
   for (const Span& span : received) leaf_bytes.push_back(span.bytes);
   const auto incoming = requests::receive(frame.comm, frame.call, std::move(leaf_bytes), from);

@@ -12,22 +12,21 @@
 namespace mpijax {
 namespace {
 
-enum class Route { kShm, kTwoLevel, kMpi };
-
 // The route that is taken unless shared memory turns out to be short.
-Route preferred_route(const std::vector<int>& nodes) {
+TransportKind preferred_route(const std::vector<int>& nodes) {
   const std::size_t num_nodes = std::set(nodes.begin(), nodes.end()).size();
-  if (!settings.shm || num_nodes == nodes.size() || std::ranges::min(nodes) < 0) return Route::kMpi;
-  if (num_nodes == 1) return Route::kShm;
-  return settings.two_level ? Route::kTwoLevel : Route::kMpi;
+  if (!settings.shm || num_nodes == nodes.size() || std::ranges::min(nodes) < 0)
+    return TransportKind::kMpi;
+  if (num_nodes == 1) return TransportKind::kShm;
+  return settings.two_level ? TransportKind::kTwoLevel : TransportKind::kMpi;
 }
 
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
-  const Route preferred = preferred_route(nodes);
+  const TransportKind preferred = preferred_route(nodes);
   TransportPtr route;
-  if (preferred == Route::kShm) route = make_shm(group, group.ranks());
-  if (preferred == Route::kTwoLevel) route = make_two_level(group, nodes);
-  const bool is_shm = route && preferred == Route::kShm;
+  if (preferred == TransportKind::kShm) route = make_shm(group, group.ranks());
+  if (preferred == TransportKind::kTwoLevel) route = make_two_level(group, nodes);
+  const bool is_shm = route && preferred == TransportKind::kShm;
   route = route ? with_shortcuts(std::move(route), group, nodes) : make_packed_mpi(group);
   if (!is_shm || group.size > shm::Steps::kFlatSize)
     route = accumulating(std::move(route), group.size);
@@ -47,8 +46,8 @@ Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership members
 Transport& Communicator::route() {
   if (!route_) {
     route_ = choose_route(group, membership.nodes);
-    const Route preferred = preferred_route(membership.nodes);
-    if (preferred != Route::kMpi) lacks_memory_ = route_->name() == "mpi";
+    const TransportKind preferred = preferred_route(membership.nodes);
+    if (preferred != TransportKind::kMpi) lacks_memory_ = route_->kind() == TransportKind::kMpi;
   }
   return *route_;
 }
@@ -75,9 +74,8 @@ Halos::Traffic Communicator::exchange(const HaloCall& c) {
   return take_part([&] { return halos_->run(c); });
 }
 
-std::string Communicator::route_name() const {
-  const Route route = lacks_memory_ ? Route::kMpi : preferred_route(membership.nodes);
-  return route == Route::kShm ? "shm" : route == Route::kTwoLevel ? "two-level" : "mpi";
+TransportKind Communicator::route_kind() const {
+  return lacks_memory_ ? TransportKind::kMpi : preferred_route(membership.nodes);
 }
 
 // Separates waiting from moving, on any transport. The ranks need no common clock: the last to
@@ -122,7 +120,7 @@ Transport& Communicator::run(Collective c) {
 // Choosing a route would wait for the other ranks, and so do the steps of shared memory. The calls
 // are always compared, since a comparison that runs alongside adds no wait.
 WorkPtr Communicator::start(const Collective& c) {
-  if (route_ && route_->name() == "two-level") return start_checked(*route_, c, group);
+  if (route_ && route_->kind() == TransportKind::kTwoLevel) return start_checked(*route_, c, group);
   if (!request_route_) request_route_ = accumulating(make_packed_mpi(group), group.size);
   return start_checked(*request_route_, c, group);
 }

@@ -53,7 +53,8 @@ class Communicator {
   // Collective on first use, which is why wrapping a communicator communicates nothing.
   Transport& route();
   // Communicates nothing, so before the first use it is a forecast.
-  std::string route_name() const;
+  TransportKind route_kind() const;
+  std::string route_name() const { return transport_name(route_kind()); }
   void forget_route();
 
   // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.

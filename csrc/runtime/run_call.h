@@ -11,7 +11,7 @@ namespace mpijax {
 // What the log and the profile say about a call.
 struct Usage {
   std::size_t bytes = 0;
-  std::string transport = "mpi";
+  std::string transport = transport_name(TransportKind::kMpi);
 };
 
 // Does the work of one of the program's calls, which fills in `usage`, under guard and on record.

@@ -41,7 +41,7 @@ Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.com
   mailboxes_.emplace(segment_->data(), node.rank, node.size);
 }
 
-const char* Exchange::run(std::span<Message> sends, std::span<Message> receives) {
+TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receives) {
   const auto is_near = [&](const Message& message) {
     return settings.shm && mailboxes_ && local_ranks_[message.peer] != kNobody &&
            message.span.bytes < kSingleCopyBytes;
@@ -89,7 +89,7 @@ const char* Exchange::run(std::span<Message> sends, std::span<Message> receives)
   } catch (const RecoverableError&) {
     throw Error("mismatch: the sender made another call, of another size");
   }
-  return uses_mpi ? "mpi" : "shm";
+  return uses_mpi ? TransportKind::kMpi : TransportKind::kShm;
 }
 
 }  // namespace mpijax

@@ -9,6 +9,7 @@
 #include "mpi/api.h"
 #include "shm/mailboxes.h"
 #include "shm/segment.h"
+#include "transport/transport.h"
 
 namespace mpijax {
 
@@ -24,7 +25,7 @@ class Exchange {
 
   // All at once, so it cannot deadlock. A peer is a rank of the group, and is in each list at most
   // once. Gives the name of the transport.
-  const char* run(std::span<shm::Message> sends, std::span<shm::Message> receives);
+  TransportKind run(std::span<shm::Message> sends, std::span<shm::Message> receives);
 
  private:
   mpi::OwnedComm comm_;           // on which no message of the program's can be

@@ -1,6 +1,7 @@
 // Fills the ghost cells of blocks of a grid, waiting for the neighbours only.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -41,7 +42,7 @@ class Halos {
   Halos(Group group, const std::vector<int>& nodes);
 
   struct Traffic {
-    const char* transport = "local";
+    std::optional<TransportKind> transport;  // Empty if no other rank was involved.
     std::size_t bytes_sent = 0;
   };
   Traffic run(const HaloCall& c);

@@ -94,7 +94,7 @@ class MpiTransport : public Transport {
   MpiTransport(Group group, Memory memory)
       : comm_(group.comm), rank_(group.rank), size_(group.size), memory_(memory) {}
 
-  std::string name() const override { return "mpi"; }
+  TransportKind kind() const override { return TransportKind::kMpi; }
 
   void run(const Collective& c) override {
     if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);

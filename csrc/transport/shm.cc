@@ -14,7 +14,7 @@ class ShmTransport : public Transport {
       : segment_(std::move(segment)), collectives_({segment_->data(), rank, std::move(labels)}) {}
 
   void run(const Collective& c) override { collectives_.run(c); }
-  std::string name() const override { return "shm"; }
+  TransportKind kind() const override { return TransportKind::kShm; }
 
  private:
   std::unique_ptr<shm::Segment> segment_;

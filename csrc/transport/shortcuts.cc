@@ -11,7 +11,7 @@ class Shifts : public Transport {
  public:
   Shifts(Group group, const std::vector<int>& nodes) : exchange_(group, nodes) {}
 
-  std::string name() const override { return "neighbours"; }
+  TransportKind kind() const override { return TransportKind::kPeerShifts; }
 
   void run(const Collective& c) override {
     for (const Leaf& leaf : c.leaves) {
@@ -29,7 +29,10 @@ class Shifts : public Transport {
 class Shortcuts : public Wrapper {
  public:
   Shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes)
-      : Wrapper(std::move(inner)), group_(group), nodes_(nodes), is_one_node_(name() == "shm") {}
+      : Wrapper(std::move(inner)),
+        group_(group),
+        nodes_(nodes),
+        is_one_node_(kind() == TransportKind::kShm) {}
 
   void run(const Collective& c) override {
     if (c.kind == Kind::kShift && !settings.check && !settings.strict) {

@@ -9,6 +9,25 @@
 
 namespace mpijax {
 
+// Identifies a transport. Code chooses behaviour by the kind, and the name is only for display.
+enum class TransportKind { kMpi, kShm, kTwoLevel, kPeerShifts, kStaged, kAwareMpi, kNccl };
+
+// Returns the name that logs, error messages and Python show for a transport.
+constexpr const char* transport_name(TransportKind kind) {
+  // clang-format off
+  switch (kind) {
+    case TransportKind::kMpi: return "mpi";
+    case TransportKind::kShm: return "shm";
+    case TransportKind::kTwoLevel: return "two-level";
+    case TransportKind::kPeerShifts: return "peer-to-peer";
+    case TransportKind::kStaged: return "staged";
+    case TransportKind::kAwareMpi: return "CUDA-aware mpi";
+    case TransportKind::kNccl: return "nccl";
+  }
+  // clang-format on
+  return "unknown";
+}
+
 // A collective that has been started.
 class Work {
  public:
@@ -28,7 +47,8 @@ class Transport {
     throw RecoverableError("the ", name(),
                            " transport cannot start this call without waiting for it");
   }
-  virtual std::string name() const = 0;
+  virtual TransportKind kind() const = 0;
+  virtual std::string name() const { return transport_name(kind()); }
 };
 
 using TransportPtr = std::unique_ptr<Transport>;

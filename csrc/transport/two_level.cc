@@ -119,7 +119,7 @@ class TwoLevel : public Transport {
 
   bool usable;
 
-  std::string name() const override { return "two-level"; }
+  TransportKind kind() const override { return TransportKind::kTwoLevel; }
 
   WorkPtr start(const Collective& c) override {
     if (!started_ || c.kind != Kind::kAllreduce || needs_rank_order(c)) return flat_->start(c);

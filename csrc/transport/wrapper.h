@@ -8,7 +8,7 @@ namespace mpijax {
 class Wrapper : public Transport {
  public:
   explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
-  std::string name() const override { return inner_->name(); }
+  TransportKind kind() const override { return inner_->kind(); }
   WorkPtr start(const Collective& c) override { return inner_->start(c); }
 
  protected:

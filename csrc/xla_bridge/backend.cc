@@ -127,7 +127,8 @@ class OurBackend : public Backend {
     Usage usage{(sends_.empty() ? receives_ : sends_)[0].span.bytes};
     const Call call =
         describe("collective-permute", Element::kUint8, static_cast<int>(usage.bytes));
-    run_named(*world_, call, usage, [&] { usage.transport = exchange_.run(sends_, receives_); });
+    run_named(*world_, call, usage,
+              [&] { usage.transport = transport_name(exchange_.run(sends_, receives_)); });
   }
 
  private:
@@ -173,7 +174,7 @@ class OurBackend : public Backend {
       clique.is_connected = true;
       // Two levels would otherwise keep a copy of the whole array on each node.
       const Device host;
-      if (c.kind != Kind::kShift && comm.route_name() == "two-level") {
+      if (c.kind != Kind::kShift && comm.route_kind() == TransportKind::kTwoLevel) {
         c.device = &host;
         c.in_pieces = true;
       }
