@@ -1,3 +1,4 @@
+// The transport that passes GPU pointers directly to a CUDA-aware MPI.
 #include <algorithm>
 
 #include "gpu/transports.h"
@@ -12,14 +13,14 @@ class AwareMpi : public DeviceTransport {
 
   TransportKind kind() const override { return TransportKind::kAwareMpi; }
 
-  // Our own kernels cannot read a GPU's memory.
+  // Supports only MPI's built-in operators, because our reduction kernels cannot read GPU memory.
   bool supports(const Collective& c) const override {
     return std::ranges::all_of(
         c.leaves, [](const Leaf& l) { return !l.kernel || mpi::is_builtin(*l.kernel); });
   }
 
   void run(const Collective& c) override {
-    c.device->wait();  // MPI knows nothing of streams
+    c.device->wait();  // MPI is not ordered with the stream, so the operands must be ready.
     mpi_->run(c);
   }
 

@@ -1,3 +1,4 @@
+// Loads the CUDA driver, and implements CudaDevice, pinned memory and events with it.
 #include "gpu/cuda_device.h"
 
 #include "base/buffer.h"
@@ -30,8 +31,9 @@ bool is_ready(const Symbol<Handle>& query, Handle handle) {
   return code == 0;
 }
 
-// Polling keeps MPI moving, and lets the watchdog stop the call. The rank's own kernels may take
-// any time, so this wait is not timed; the watchdog times NCCL's work on the stream.
+// Polls until `is_ready()`, and then throws if NCCL has failed. Polling keeps MPI progressing and
+// lets the watchdog stop the call. The timeout does not apply, because the rank's own kernels may
+// take any time; the watchdog times NCCL's work on the stream separately.
 template <class IsReady>
 void wait_on_stream(IsReady is_ready) {
   const struct Untimed {
@@ -130,32 +132,33 @@ std::byte* staging_memory(const Device& device, std::size_t bytes) {
   return static_cast<std::byte*>(data);
 }
 
-Mark::Mark(const Device& device) {
+Event::Event(const Device& device) {
   if (!device.is_gpu()) return;
   stream_ = CudaDevice::of(device).stream;
   context_ = CudaDevice::of(device).context;
   call(cuEventCreate, &event_, kWithoutTiming);
 }
 
-Mark::~Mark() {
+Event::~Event() {
   if (event_) cuEventDestroy_v2.address(event_);
 }
 
-void Mark::set() {
+void Event::record() {
   if (event_) call(cuEventRecord, event_, stream_);
 }
 
-void Mark::wait() const {
+void Event::wait() const {
   if (event_) wait_on_stream([&] { return is_ready(cuEventQuery, event_); });
 }
 
-bool Mark::is_reached() const {
+bool Event::is_complete() const {
   if (!event_) return true;
-  if (cuCtxPushCurrent_v2.address(context_) != 0) return true;  // its work has gone with it
+  // If the context has been destroyed, its work is gone too.
+  if (cuCtxPushCurrent_v2.address(context_) != 0) return true;
   const int code = cuEventQuery.address(event_);
   CUctx_st* popped = nullptr;
   cuCtxPopCurrent_v2.address(&popped);
-  return code != kNotReady;  // after an error of the device's, XLA reports that
+  return code != kNotReady;  // A device error counts as complete; XLA reports the error.
 }
 
 }  // namespace mpijax::gpu

@@ -1,3 +1,4 @@
+// Access to GPU memory, pinned host memory and events, through the CUDA driver.
 #pragma once
 
 #include <cstddef>
@@ -7,13 +8,14 @@
 
 namespace mpijax::gpu {
 
-// Arrays behind a CUDA stream, whose context is current while this lives.
+// A Device whose copies are queued on the CUDA stream of one call. XLA owns the stream. The
+// stream's context is current on this thread while the object lives.
 class CudaDevice : public Device {
  public:
   explicit CudaDevice(CUstream_st* stream);
   ~CudaDevice() override;
 
-  // For a device that is a GPU.
+  // Downcasts `device`, which must be a GPU.
   static const CudaDevice& of(const Device& device) {
     return static_cast<const CudaDevice&>(device);
   }
@@ -31,27 +33,31 @@ class CudaDevice : public Device {
   void finish_copies() const override;
 };
 
-// Memory for copies, pinned for a GPU. It is kept, and is valid until the next request.
+// Returns host memory for staging, which is pinned if `device` is a GPU. The memory is reused, so
+// it is valid only until the next call of this function.
 std::byte* staging_memory(const Device& device, std::size_t bytes);
 
-// The same, for other uses. It is never freed.
+// Allocates pinned host memory, which the caller keeps for the life of the process.
 std::byte* pinned_memory(std::size_t bytes);
 
-// A point in a stream that the host can wait for, without waiting for what follows it.
-class Mark {
+// A CUDA event: a point in a stream that the host can wait for, without waiting for later work. For
+// a host device, an Event is always complete.
+class Event {
  public:
-  explicit Mark(const Device& device);
-  Mark(const Mark&) = delete;
-  ~Mark();
-  void set();
+  explicit Event(const Device& device);
+  Event(const Event&) = delete;
+  ~Event();
+  // Places the event after the work that is now queued on the stream.
+  void record();
   void wait() const;
-  // On any thread. It never throws.
-  bool is_reached() const;
+  // Returns whether the stream has reached the event. Any thread may call this, and it never
+  // throws.
+  bool is_complete() const;
 
  private:
   CUstream_st* stream_ = nullptr;
   CUctx_st* context_ = nullptr;
-  CUevent_st* event_ = nullptr;  // null on the host
+  CUevent_st* event_ = nullptr;  // Null for a host device.
 };
 
 }  // namespace mpijax::gpu

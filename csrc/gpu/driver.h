@@ -1,4 +1,5 @@
-// The part of the CUDA driver that mpijax uses.
+// Declares the part of the CUDA driver API that mpijax uses, so that the build needs no CUDA
+// headers. tests/native/cuda_declarations.cc checks the declarations against NVIDIA's headers.
 #pragma once
 
 #include <array>
@@ -45,13 +46,16 @@ namespace cuda {
 MPIJAX_CUDA_FUNCTIONS(MPIJAX_DECLARE)
 #undef MPIJAX_DECLARE
 
+// CU_MEMHOSTALLOC_PORTABLE, CU_EVENT_DISABLE_TIMING and CUDA_ERROR_NOT_READY.
 inline constexpr unsigned kPortable = 1, kWithoutTiming = 2;
 inline constexpr int kNotReady = 600;
 }  // namespace cuda
 
+// Loads the driver on the first call, and returns whether it has all the functions above.
 bool has_driver();
 
-// Zero without a driver. It initialises the driver, which fixes CUDA_VISIBLE_DEVICES.
+// Returns the number of GPUs, or zero without a driver. This initialises the driver, after which
+// changes to CUDA_VISIBLE_DEVICES have no effect.
 int device_count();
 
 }  // namespace mpijax::gpu

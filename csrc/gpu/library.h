@@ -1,4 +1,5 @@
-// Functions of a library that is opened at run time, so that the build needs none of its files.
+// Loads functions from a shared library at run time, so that the build needs neither the library
+// nor its headers.
 #pragma once
 
 #include <dlfcn.h>
@@ -8,17 +9,20 @@
 
 namespace mpijax::gpu {
 
+// A function of a loaded library that returns an int error code.
 template <class... Args>
 struct Symbol {
   const char* name;
   int (*address)(Args...) = nullptr;
 
+  // Looks the function up in `library`, which may be null, and returns whether it was found.
   bool find_in(void* library) {
     address = library ? reinterpret_cast<int (*)(Args...)>(dlsym(library, name)) : nullptr;
     return address != nullptr;
   }
 };
 
+// Returns the first of the named libraries that can be loaded, or null. Skips empty names.
 inline void* open_first(std::initializer_list<std::string> names) {
   for (const std::string& name : names) {
     if (void* const library = name.empty() ? nullptr : dlopen(name.c_str(), RTLD_NOW))

@@ -1,3 +1,4 @@
+// The NCCL transport, and the functions with which the watchdog monitors and aborts its calls.
 #include <algorithm>
 #include <atomic>
 #include <deque>
@@ -33,8 +34,10 @@ struct Reduction {
   Op op;
 };
 
-// Not for max and min of floats, whose NaN rule differs, nor for means and half precision, whose
-// rounding does. A complex sum comes here as a real one of twice the count.
+// Returns NCCL's type and operator for a kernel, or nothing if NCCL lacks them or would compute a
+// different result. NCCL's float max and min treat NaN differently, and its means and
+// half-precision reductions round differently. A complex sum arrives here as a real sum of twice
+// the count.
 std::optional<Reduction> reduction_for(const Kernel& kernel) {
   using enum Operator;
   const Operator op = kernel.op;
@@ -56,22 +59,28 @@ std::optional<Reduction> reduction_for(const Kernel& kernel) {
 }
 
 class Nccl;
-// Never destroyed, since the watchdog patrols until the end.
+// These objects are never destroyed, because the watchdog uses them until the process exits.
 auto& mutex = *new std::mutex;
 auto& communicators = *new std::set<Nccl*>;
-auto& untold_failure = *new std::optional<std::string>;
-std::atomic<bool> is_kept{false};
+auto& unreported_failure = *new std::optional<std::string>;
+std::atomic<bool> skips_destroy{false};
 std::uint64_t calls_queued = 0;
 
-// A call on the stream, which begins once the rank's own earlier kernels have run.
-struct Queued {
-  explicit Queued(const Device& device) : begun(device), ended(device) {
+// A call that is queued on the stream, between two events. The call begins only after the rank's
+// earlier kernels have run.
+struct QueuedCall {
+  explicit QueuedCall(const Device& device) : begun(device), ended(device) {
     call.entry.call.insert(0, "NCCL's ");
   }
-  Mark begun, ended;
+  Event begun, ended;
   RunningCall call{++calls_queued, journal::current(), journal::state.sequence_number};
 };
 
+// Owns one NCCL communicator. `run` only queues a collective on XLA's stream, whose order keeps the
+// buffers valid until the collective has run.
+//
+// The watchdog's thread polls the queued calls and may abort the communicator, so the global mutex
+// guards the state. After an abort, every call throws.
 class Nccl : public DeviceTransport {
  public:
   explicit Nccl(ncclComm* comm) : comm_(comm) {
@@ -84,7 +93,7 @@ class Nccl : public DeviceTransport {
       const std::lock_guard lock(mutex);
       communicators.erase(this);
     }
-    if (comm_ && !is_kept) (is_healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_);
+    if (comm_ && !skips_destroy) (is_healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_);
   }
 
   TransportKind kind() const override { return TransportKind::kNccl; }
@@ -99,12 +108,13 @@ class Nccl : public DeviceTransport {
   void run(const Collective& c) override {
     {
       const std::lock_guard lock(mutex);
-      patrol();
+      poll();
       if (!comm_) throw Error(failure_);
-      queued_.emplace_back(*c.device).begun.set();
+      queued_.emplace_back(*c.device).begun.record();
       is_enqueuing_ = true;
     }
-    // NCCL may block here while it connects, so the watchdog must be free to end the job.
+    // NCCL may block here while it connects. The mutex is released so that the watchdog can still
+    // end the job.
     std::optional<Error> failure;
     try {
       enqueue_all(c);
@@ -114,14 +124,15 @@ class Nccl : public DeviceTransport {
     const std::lock_guard lock(mutex);
     is_enqueuing_ = false;
     is_healthy_ &= !failure;
-    queued_.back().ended.set();
+    queued_.back().ended.record();
     if (failure) throw *failure;
   }
 
-  // These two are called under the mutex. Gives the oldest call that has not ended, if any.
-  const Queued* patrol() {
+  // Forgets the finished calls, and returns the oldest unfinished call or null. Aborts the
+  // communicator if NCCL reports an error. The caller must hold the mutex.
+  const QueuedCall* poll() {
     if (is_enqueuing_ || !comm_) return nullptr;
-    while (!queued_.empty() && queued_.front().ended.is_reached()) queued_.pop_front();
+    while (!queued_.empty() && queued_.front().ended.is_complete()) queued_.pop_front();
     if (queued_.empty()) return nullptr;
     int state = 0;
     const int code = ncclCommGetAsyncError.address(comm_, &state);
@@ -132,15 +143,19 @@ class Nccl : public DeviceTransport {
     return nullptr;
   }
 
+  // Aborts the communicator and records why. The caller must hold the mutex.
   void abort(const std::string& reason) {
     failure_ =
-        text("a call on the GPU was aborted, so its results and all since are invalid: ", reason);
-    say(failure_);  // at once, since the program may use those results before its next call
-    untold_failure = failure_;
+        text("a call on the GPU was aborted, so its results and all later results are invalid: ",
+             reason);
+    // Print the failure now, because the program may use the invalid results before its next call.
+    say(failure_);
+    unreported_failure = failure_;
     ncclCommAbort.address(std::exchange(comm_, nullptr));
   }
 
  private:
+  // Queues all leaves as one NCCL group.
   void enqueue_all(const Collective& c) {
     call_nccl(ncclGroupStart);
     try {
@@ -148,7 +163,7 @@ class Nccl : public DeviceTransport {
         if (leaf.row_bytes != 0) enqueue(c, leaf, CudaDevice::of(*c.device).stream);
       }
     } catch (const Error&) {
-      ncclGroupEnd.address();  // XLA uses NCCL from this thread too
+      ncclGroupEnd.address();  // Close the group, because XLA uses NCCL from this thread too.
       throw;
     }
     call_nccl(ncclGroupEnd);
@@ -168,6 +183,7 @@ class Nccl : public DeviceTransport {
       return call_nccl(ncclBroadcast, leaf.in, leaf.out, bytes, kUint8, c.root, comm_, stream);
     if (c.kind == Kind::kAllgather && !c.ragged)
       return call_nccl(ncclAllGather, leaf.in, leaf.out, bytes, kUint8, comm_, stream);
+    // All other collectives are built from sends and receives.
     for (int peer = 0; peer < std::ssize(c.sent); ++peer) {
       const Rows out = c.sent[peer], in = c.received[peer];
       if (out.count)
@@ -180,7 +196,7 @@ class Nccl : public DeviceTransport {
   }
 
   ncclComm* comm_;
-  std::deque<Queued> queued_;
+  std::deque<QueuedCall> queued_;
   std::string failure_;
   bool is_healthy_ = true, is_enqueuing_ = false;
 };
@@ -191,8 +207,8 @@ std::optional<RunningCall> poll_nccl() {
   const std::lock_guard lock(mutex);
   std::optional<RunningCall> oldest;
   for (Nccl* const nccl : communicators) {
-    const Queued* const next = nccl->patrol();
-    if (next && next->begun.is_reached() && (!oldest || next->call.serial < oldest->serial))
+    const QueuedCall* const next = nccl->poll();
+    if (next && next->begun.is_complete() && (!oldest || next->call.serial < oldest->serial))
       oldest = next->call;
   }
   return oldest;
@@ -201,19 +217,19 @@ std::optional<RunningCall> poll_nccl() {
 void abort_nccl(std::uint64_t serial, const std::string& reason) {
   const std::lock_guard lock(mutex);
   for (Nccl* const nccl : communicators) {
-    const Queued* const next = nccl->patrol();
+    const QueuedCall* const next = nccl->poll();
     if (next && next->call.serial == serial) nccl->abort(reason);
   }
 }
 
 std::optional<std::string> take_nccl_failure() {
   const std::lock_guard lock(mutex);
-  return std::exchange(untold_failure, std::nullopt);
+  return std::exchange(unreported_failure, std::nullopt);
 }
 
 void keep_nccl() {
-  poll_nccl();  // which forgets the finished calls, while CUDA is still there
-  is_kept = true;
+  poll_nccl();  // Destroy the events of finished calls while CUDA is still loaded.
+  skips_destroy = true;
 }
 
 bool has_nccl() {

@@ -1,4 +1,4 @@
-// The part of NCCL that mpijax uses.
+// Declares the part of NCCL's API that mpijax uses, so that the build needs no NCCL headers.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// The transports for arrays on a GPU. Each finds the stream in its collective's `device`.
+// The transports for arrays on a GPU. Each takes the CUDA stream from its collective's `device`.
 #pragma once
 
 #include <optional>
@@ -9,17 +9,20 @@
 
 namespace mpijax::gpu {
 
+// A transport for GPU arrays, which may support only some collectives.
 class DeviceTransport : public Transport {
  public:
-  // Whether it gives this collective our semantics. All ranks get the same answer.
+  // Returns whether the transport can run this collective with mpijax's semantics. All ranks get
+  // the same answer.
   virtual bool supports(const Collective&) const { return true; }
-  // The other ranks may not take part in its end.
+  // Makes the destructor abort instead of waiting for other ranks, which may have failed.
   virtual void abort_on_close() {}
 };
 
 using DeviceTransportPtr = std::unique_ptr<DeviceTransport>;
 
-// Through pinned buffers of bounded size and `host`, which must outlive it.
+// Returns a transport that copies through pinned buffers of bounded size, and communicates on
+// `host`. `host` must outlive the result.
 DeviceTransportPtr make_staged(Transport& host, int rank, int size);
 
 // Returns the display name for staging over a host transport, such as "staged over shm".
@@ -27,31 +30,36 @@ inline std::string staged_name(TransportKind host) {
   return text(transport_name(TransportKind::kStaged), " over ", transport_name(host));
 }
 
-// Whether staging cuts the collective into pieces, which ranks on the host must then cut alike.
+// Returns whether staging splits the collective into pieces. If so, ranks on the CPU must split it
+// in the same way.
 bool needs_pieces(const Collective& c, int size);
 
-// Device pointers go straight to MPI.
+// Returns a transport that passes GPU pointers directly to MPI.
 DeviceTransportPtr make_aware_mpi(Group group);
 
-// Collective. Null on all ranks if one of them fails to join.
+// Returns the NCCL transport, or null on all ranks if any rank fails to join. This call is
+// collective.
 DeviceTransportPtr make_nccl(Group group);
+// Loads NCCL on the first call, and returns whether it is usable.
 bool has_nccl();
 
-// A call that the stream has come to, and has not finished.
+// An NCCL call that the stream has begun and not finished.
 struct RunningCall {
   std::uint64_t serial;
   journal::Entry entry;
-  std::uint64_t turn;
+  std::uint64_t sequence_number;
 };
 
-// For the watchdog: aborts the communicators whose work has failed, and gives the oldest such call.
+// Aborts the NCCL communicators that report an error, and returns the oldest running call. The
+// watchdog calls this on every tick.
 std::optional<RunningCall> poll_nccl();
-// Work whose partner never comes ends in no other way. Does nothing if the call has ended.
+// Aborts the communicator of the call with this serial, unless the call has finished. Aborting is
+// the only way to end a call whose peer never arrives.
 void abort_nccl(std::uint64_t serial, const std::string& reason);
-// Why a communicator was aborted, once.
+// Returns and clears the reason for the latest abort.
 std::optional<std::string> take_nccl_failure();
-// At exit. Destroying a communicator may wait for ranks that do not yet know that this one has
-// left.
+// Keeps the NCCL communicators from being destroyed at exit. Destroying a communicator may wait for
+// ranks that do not yet know that this rank has exited.
 void keep_nccl();
 
 }  // namespace mpijax::gpu

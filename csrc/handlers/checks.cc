@@ -1,3 +1,4 @@
+// Implements the checks of merged counts and arguments, both immediate and deferred.
 #include "handlers/checks.h"
 
 #include <algorithm>
@@ -9,8 +10,9 @@
 namespace mpijax::checks {
 namespace {
 
-// Arguments come first, since a bound may come from one.
-std::vector<Leaf> checked_among(std::span<const Leaf> all) {
+// Returns the leaves that need a check. Arguments come before counts, because a count's limit may
+// depend on an argument.
+std::vector<Leaf> leaves_to_check(std::span<const Leaf> all) {
   std::vector<Leaf> chosen;
   for (const Operator op : {Operator::kAgreed, Operator::kBoundedCount})
     std::ranges::copy_if(all, std::back_inserter(chosen),
@@ -18,16 +20,20 @@ std::vector<Leaf> checked_among(std::span<const Leaf> all) {
   return chosen;
 }
 
-// Each word of an argument was or-ed beside its complement, so a bit that differs is set in both.
-std::string disagreement(const std::byte* record, const auto& option) {
+// Returns an error message if the ranks passed different arguments, and otherwise an empty string.
+// The allreduce has combined each word of the argument, and its complement, with bitwise or. A bit
+// that differs between ranks is therefore set in both results.
+std::string argument_error(const std::byte* record, const auto& option) {
   std::uint32_t words[2];
   copy_bytes(words, record, sizeof words);
   if ((words[0] & words[1]) == 0) return {};
   return text("mismatch: the ranks passed different values of ", option("agreed"),
-              ". Pass the same on all ranks.");
+              ". Pass the same value on all ranks.");
 }
 
-std::string excess(const std::byte* record, const auto& option) {
+// Returns an error message if a merged count is zero or above its limit, and otherwise an empty
+// string. The count replaces "{}" in the message.
+std::string count_error(const std::byte* record, const auto& option) {
   std::uint64_t numbers[2];
   copy_bytes(numbers, record, sizeof numbers);
   const auto [count, limit] = numbers;
@@ -41,19 +47,21 @@ std::string excess(const std::byte* record, const auto& option) {
   return message;
 }
 
-// `option(name)` gives the words for a fault.
-std::string fault_in(Operator op, Span merged, const auto& option) {
+// Returns the message for the first record in `merged` that fails its check, or an empty string.
+// `option(name)` returns the caller's wording.
+std::string find_error(Operator op, Span merged, const auto& option) {
   for (std::size_t at = 0; at < merged.bytes; at += op == Operator::kAgreed ? 8 : 16) {
-    const std::string fault = op == Operator::kAgreed ? disagreement(merged.data + at, option)
-                                                      : excess(merged.data + at, option);
-    if (!fault.empty()) return fault;
+    const std::string error = op == Operator::kAgreed ? argument_error(merged.data + at, option)
+                                                      : count_error(merged.data + at, option);
+    if (!error.empty()) return error;
   }
   return {};
 }
 
-// A leaf on its way into pinned memory.
-struct Pending {
-  Pending(const Frame& frame, Operator op, Span merged)
+// A deferred check, whose leaf is being copied to pinned memory. It keeps copies of the call's
+// text, because the frame is gone when the check runs.
+struct PendingCheck {
+  PendingCheck(const Frame& frame, Operator op, Span merged)
       : arrived(frame.device),
         op(op),
         merged(merged),
@@ -64,7 +72,7 @@ struct Pending {
       options[name] = frame.option<std::string_view>(name);
   }
 
-  gpu::Mark arrived;
+  gpu::Event arrived;
   Operator op;
   Span merged;
   std::string call, site;
@@ -73,62 +81,67 @@ struct Pending {
 
 constexpr std::size_t kPinnedBytes = 64 << 10;
 
-// Never destroyed, since CUDA may be gone by then.
+// These objects are never destroyed, because CUDA may be unloaded before static destructors run.
 auto& mutex = *new std::mutex;
-auto& pending = *new std::deque<Pending>;
-auto& refusal = *new std::optional<std::string>;
+auto& pending = *new std::deque<PendingCheck>;
+auto& deferred_error = *new std::optional<std::string>;
 std::size_t used_bytes = 0;
 
+// Runs the pending checks whose copies have finished. The caller must hold the mutex.
 void check_what_has_arrived() {
-  for (; !pending.empty() && pending.front().arrived.is_reached(); pending.pop_front()) {
-    Pending& p = pending.front();
-    const std::string fault = fault_in(p.op, p.merged, [&](auto name) { return p.options[name]; });
-    if (!fault.empty() && !refusal)
-      refusal = text(p.call.substr(0, p.call.find(' ')), " at ", p.site, ": ", fault);
+  for (; !pending.empty() && pending.front().arrived.is_complete(); pending.pop_front()) {
+    PendingCheck& p = pending.front();
+    const std::string error =
+        find_error(p.op, p.merged, [&](auto name) { return p.options[name]; });
+    if (!error.empty() && !deferred_error)
+      deferred_error = text(p.call.substr(0, p.call.find(' ')), " at ", p.site, ": ", error);
   }
   if (pending.empty()) used_bytes = 0;
 }
 
 }  // namespace
 
-void now(const Frame& frame, std::span<const Leaf> leaves) {
-  for (const Leaf& leaf : checked_among(leaves)) {
+void check_now(const Frame& frame, std::span<const Leaf> leaves) {
+  for (const Leaf& leaf : leaves_to_check(leaves)) {
     const Buffer copy = allocate(leaf.row_bytes);
     frame.fetch(copy.get(), leaf.out, leaf.row_bytes);
-    const std::string fault =
-        fault_in(leaf.kernel->op, {copy.get(), leaf.row_bytes},
-                 [&](auto name) { return frame.option<std::string_view>(name); });
-    if (!fault.empty()) throw RecoverableError(fault);
+    const std::string error =
+        find_error(leaf.kernel->op, {copy.get(), leaf.row_bytes},
+                   [&](auto name) { return frame.option<std::string_view>(name); });
+    if (!error.empty()) throw RecoverableError(error);
   }
 }
 
-void later(const Frame& frame, std::span<const Leaf> leaves) {
+void check_later(const Frame& frame, std::span<const Leaf> leaves) {
   static std::byte* const pinned = gpu::pinned_memory(kPinnedBytes);
-  for (const Leaf& leaf : checked_among(leaves)) {
+  for (const Leaf& leaf : leaves_to_check(leaves)) {
     if (leaf.row_bytes > kPinnedBytes) {
-      now(frame, {&leaf, 1});
+      check_now(frame, {&leaf, 1});
       continue;
     }
     std::unique_lock lock(mutex);
     check_what_has_arrived();
-    if (used_bytes + leaf.row_bytes > kPinnedBytes) {  // the host is thousands of calls ahead
+    // The buffer is full, so the host is thousands of calls ahead of the stream. Wait for the
+    // stream.
+    if (used_bytes + leaf.row_bytes > kPinnedBytes) {
       lock.unlock();
       frame.device.wait();
       lock.lock();
       check_what_has_arrived();
-      if (!pending.empty()) return now(frame, leaves);  // those are on another stream
+      // Checks that are still pending belong to another stream.
+      if (!pending.empty()) return check_now(frame, leaves);
     }
     const Span merged{pinned + used_bytes, leaf.row_bytes};
     used_bytes += merged.bytes;
     frame.device.to_host(merged.data, leaf.out, merged.bytes);
-    pending.emplace_back(frame, leaf.kernel->op, merged).arrived.set();
+    pending.emplace_back(frame, leaf.kernel->op, merged).arrived.record();
   }
 }
 
 std::optional<std::string> take_deferred_error() {
   const std::lock_guard lock(mutex);
   check_what_has_arrived();
-  return std::exchange(refusal, std::nullopt);
+  return std::exchange(deferred_error, std::nullopt);
 }
 
 }  // namespace mpijax::checks

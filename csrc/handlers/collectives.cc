@@ -1,3 +1,4 @@
+// The handlers of the blocking collectives. Each decodes its frame into a Collective and runs it.
 #include <algorithm>
 
 #include "handlers/checks.h"
@@ -6,13 +7,15 @@
 namespace mpijax::operations {
 namespace {
 
-int rank_in(const Frame& frame, std::string_view option, int lowest = 0) {
+// Returns an option that must be a rank of the communicator. Pass `lowest` to allow kNobody.
+int rank_option(const Frame& frame, std::string_view option, int lowest = 0) {
   const std::int64_t rank = frame.option(option);
   require(lowest <= rank && rank < frame.comm.group.size, "a rank of the communicator");
   return static_cast<int>(rank);
 }
 
-// For the collectives that take each array whole.
+// Builds a collective that treats each array as a single row. For an in-place collective, this
+// first copies each operand to its result.
 Collective on_arrays(const Frame& frame, Kind kind) {
   const bool reduces = kind != Kind::kBcast && kind != Kind::kShift;
   std::vector<Leaf>& leaves = frame.comm.scratch.leaves;
@@ -27,8 +30,9 @@ Collective on_arrays(const Frame& frame, Kind kind) {
   return {.kind = kind, .call = &frame.call, .leaves = leaves};
 }
 
-// For those that move rows. Peer p gets `sent(p)` rows and gives `received(p)`. Each peer's rows
-// follow the last one's, except in a gather, which sends all peers the same.
+// Builds a collective that moves rows of the first axis. This rank sends `sent(p)` rows to peer p
+// and receives `received(p)` rows from it. The peers' rows are consecutive, except that a gather or
+// allgather sends the same rows to every peer.
 template <class Sent, class Received>
 Collective on_rows(const Frame& frame, Kind kind, std::size_t num_leaves, Sent sent,
                    Received received) {
@@ -61,9 +65,10 @@ Collective on_rows(const Frame& frame, Kind kind, std::size_t num_leaves, Sent s
   return c;
 }
 
-// The counts are each rank's rows. Without them, all have one.
-void by_counts(const Frame& frame, Kind kind) {
-  const int rank = frame.comm.group.rank, root = rank_in(frame, "root");
+// Runs an allgather, gather, scatter or alltoall. The option "counts" holds each rank's number of
+// rows. Without that option, each rank has one row.
+void run_with_counts(const Frame& frame, Kind kind) {
+  const int rank = frame.comm.group.rank, root = rank_option(frame, "root");
   const auto counts = frame.option<Integers>("counts");
   require(counts.size() == 0 ||
               (std::ssize(counts) == frame.comm.group.size && std::ranges::min(counts) >= 0),
@@ -88,14 +93,15 @@ void zero_results(const Frame& frame) {
   for (std::size_t i = 0; i < frame.num_results(); ++i) frame.zero(frame.result(i).span());
 }
 
-// Exchanges the counts of an alltoallv, and lets all ranks know of any rank's fault.
-struct Traffic {
-  Traffic(const Frame& frame, std::size_t num_leaves);
+// The row counts of an alltoallv. The constructor exchanges the counts between the ranks, and
+// throws on all ranks if any rank has invalid counts or too little capacity.
+struct AlltoallvCounts {
+  AlltoallvCounts(const Frame& frame, std::size_t num_leaves);
   std::vector<std::int64_t> sent, received;
   std::size_t longest;
 };
 
-Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
+AlltoallvCounts::AlltoallvCounts(const Frame& frame, std::size_t num_leaves)
     : sent(frame.integers(frame.arg(num_leaves))), received(sent.size()) {
   const int rank = frame.comm.group.rank, size = frame.comm.group.size;
   require(std::ssize(sent) == size && num_leaves > 0, "an array, and a count for each rank");
@@ -109,10 +115,10 @@ Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
   };
   std::vector<Rows> blocks(size);
   for (std::size_t peer = 0; peer < blocks.size(); ++peer) blocks[peer] = {peer, 1};
-  const Leaf counts{bytes_of(sent), bytes_of(received), sizeof(std::int64_t)};
+  const Leaf leaf{bytes_of(sent), bytes_of(received), sizeof(std::int64_t)};
   frame.comm.run({.kind = Kind::kAlltoall,
                   .call = &frame.call,
-                  .leaves = {&counts, 1},
+                  .leaves = {&leaf, 1},
                   .in_rows = blocks.size(),
                   .out_rows = blocks.size(),
                   .sent = blocks,
@@ -121,17 +127,20 @@ Traffic::Traffic(const Frame& frame, std::size_t num_leaves)
   std::int64_t needed = 0;
   for (const std::int64_t count : received) needed += count;
   const bool fits = needed <= static_cast<std::int64_t>(frame.result(0).rows());
-  std::int64_t news[] = {std::ranges::max(sent), valid ? -1 : rank,
-                         fits ? -1 : needed * size + rank};
-  frame.maximise(news);
-  longest = news[0];
-  if (news[1] >= 0) {
-    throw RecoverableError("the send_counts of rank ", news[1],
+  // One maximum finds the longest block, a rank with invalid counts, and a rank that lacks
+  // capacity. The last entry encodes both the needed rows and the rank. -1 means no such rank.
+  std::int64_t maxima[] = {std::ranges::max(sent), valid ? -1 : rank,
+                           fits ? -1 : needed * size + rank};
+  frame.maximise(maxima);
+  longest = maxima[0];
+  if (maxima[1] >= 0) {
+    throw RecoverableError("the send_counts of rank ", maxima[1],
                            " are negative, or add up to more rows than its x has");
   }
-  if (news[2] >= 0) {
-    throw RecoverableError("rank ", news[2] % size, " would receive ", news[2] / size,
-                           " rows, more than its capacity; raise capacity. Nothing was sent.");
+  if (maxima[2] >= 0) {
+    throw RecoverableError(
+        "rank ", maxima[2] % size, " would receive ", maxima[2] / size,
+        " rows, more than its capacity; pass a larger capacity. Nothing was sent.");
   }
 }
 
@@ -142,18 +151,19 @@ void barrier(const Frame& frame) { frame.run({.kind = Kind::kBarrier, .call = &f
 void allreduce(const Frame& frame) {
   const Collective c = on_arrays(frame, Kind::kAllreduce);
   frame.run(c);
-  if (frame.has_options()) checks::now(frame, c.leaves);
+  if (frame.has_options()) checks::check_now(frame, c.leaves);
 }
 
-// The checks of an allreduce that XLA has merged on the stream.
+// Runs the checks for an allreduce whose records XLA has merged on the GPU stream. This handler
+// does not communicate.
 void verify(const Frame& frame) {
   const Collective c = on_arrays(frame, Kind::kAllreduce);
-  (frame.device.is_gpu() ? checks::later : checks::now)(frame, c.leaves);
+  (frame.device.is_gpu() ? checks::check_later : checks::check_now)(frame, c.leaves);
 }
 
 void reduce(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kReduce);
-  c.root = rank_in(frame, "root");
+  c.root = rank_option(frame, "root");
   frame.run(c);
   if (frame.comm.group.rank != c.root) zero_results(frame);
 }
@@ -169,14 +179,14 @@ void scan(const Frame& frame) {
 
 void bcast(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kBcast);
-  c.root = rank_in(frame, "root");
+  c.root = rank_option(frame, "root");
   frame.run(c);
 }
 
 void shift(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kShift);
-  c.dest = rank_in(frame, "dest", kNobody);
-  c.source = rank_in(frame, "source", kNobody);
+  c.dest = rank_option(frame, "dest", kNobody);
+  c.source = rank_option(frame, "source", kNobody);
   auto& scratch = frame.comm.scratch;
   scratch.sent.assign(frame.comm.group.size, {});
   scratch.received.assign(frame.comm.group.size, {});
@@ -194,29 +204,30 @@ void reduce_scatter(const Frame& frame) {
       [](int peer) { return std::size_t{peer == 0}; }));
 }
 
-void allgather(const Frame& frame) { by_counts(frame, Kind::kAllgather); }
-void gather(const Frame& frame) { by_counts(frame, Kind::kGather); }
-void scatter(const Frame& frame) { by_counts(frame, Kind::kScatter); }
-void alltoall(const Frame& frame) { by_counts(frame, Kind::kAlltoall); }
+void allgather(const Frame& frame) { run_with_counts(frame, Kind::kAllgather); }
+void gather(const Frame& frame) { run_with_counts(frame, Kind::kGather); }
+void scatter(const Frame& frame) { run_with_counts(frame, Kind::kScatter); }
+void alltoall(const Frame& frame) { run_with_counts(frame, Kind::kAlltoall); }
 
-// The counts follow the leaves, in the operands and in the results.
+// The send counts follow the leaves in the operands, and the receive counts follow the leaves in
+// the results. Result rows beyond the received rows are zeroed.
 void alltoallv(const Frame& frame) {
   require(frame.num_results() > 0, "a result for the counts");
   const std::size_t num_leaves = frame.num_results() - 1;
-  const Traffic traffic(frame, num_leaves);
+  const AlltoallvCounts counts(frame, num_leaves);
   Collective c = on_rows(
       frame, Kind::kAlltoall, num_leaves,
-      [&](int peer) -> std::size_t { return traffic.sent[peer]; },
-      [&](int peer) -> std::size_t { return traffic.received[peer]; });
+      [&](int peer) -> std::size_t { return counts.sent[peer]; },
+      [&](int peer) -> std::size_t { return counts.received[peer]; });
   c.ragged = true;
-  c.longest = traffic.longest;
+  c.longest = counts.longest;
   frame.run(c);
   for (std::size_t i = 0; i < num_leaves; ++i) {
     const Array result = frame.result(i);
     const std::size_t filled = c.out_rows * result.row_bytes();
     frame.zero({result.data + filled, result.bytes - filled});
   }
-  frame.set_integers(frame.result(num_leaves), traffic.received);
+  frame.set_integers(frame.result(num_leaves), counts.received);
 }
 
 }  // namespace mpijax::operations

@@ -1,4 +1,5 @@
-// The correctly rounded sum of all ranks' rows.
+// The handler that computes the correctly rounded sum of all ranks' rows. Each rank adds its rows
+// into integer accumulators (see reduce/exact.h), and the ranks allreduce the accumulators.
 #include "reduce/exact.h"
 
 #include <algorithm>
@@ -10,10 +11,13 @@
 namespace mpijax::operations {
 namespace {
 
-constexpr std::size_t kMostSums = 4096;     // that travel together, which bounds the memory
-constexpr std::size_t kRowsInCache = 8192;  // while one column after another is added
+// One allreduce carries at most this many columns, which bounds the memory.
+constexpr std::size_t kMaxBatchColumns = 4096;
+// Rows are added in blocks of this size, so that a block stays in the cache for all its columns.
+constexpr std::size_t kRowsInCache = 8192;
 
-// XLA's threads flush subnormals to zero.
+// Selects the default floating-point mode for a scope, because XLA's threads flush subnormals to
+// zero.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
@@ -26,7 +30,8 @@ class DefaultFloatMode {
   std::fenv_t before_;
 };
 
-// An operand and its result, where the host can reach them.
+// One operand and its result, as columns to be summed. Arrays on a GPU are copied through host
+// memory.
 class Columns {
  public:
   Columns(const Frame& frame, std::size_t i) : in_(frame.arg(i)), out_(frame.result(i)) {
@@ -44,13 +49,15 @@ class Columns {
     return in_.element() == Element::kFloat32 || in_.element() == Element::kFloat64;
   }
 
-  // For integers, which this rank has summed already.
+  // Returns a leaf for an ordinary allreduce. This is for integers, whose rows this rank has
+  // already summed.
   Leaf as_plain_sum() const {
     const Kernel* const kernel = find_kernel(Operator::kSum, in_.element());
     require(kernel, "a dtype that can be summed");
     return {in_.data, results(), out_.bytes, kernel};
   }
 
+  // Adds all rows of column `first + i` to `sums[i * step]`, for each i that `sums` covers.
   void add(std::size_t first, std::span<ExactSum> sums, std::size_t step) const {
     const std::size_t rows = in_.rows(), block = size() == 1 ? rows : kRowsInCache;
     typed(in_.data, [&](const auto* values) {
@@ -62,12 +69,14 @@ class Columns {
     });
   }
 
+  // Writes the rounded sum to a column of the result, divided by `divisor` if given.
   void set(std::size_t column, const ExactSum& sum, const ExactSum* divisor = nullptr) {
     typed(results(), [&]<class T>(T* row) {
       row[column] = static_cast<T>(sum.rounded<T>() / (divisor ? divisor->rounded<double>() : 1));
     });
   }
 
+  // Copies the result to the GPU, if it belongs there.
   void deliver(const Frame& frame) const {
     if (out_copy_) frame.store(out_.data, out_copy_.get(), out_.bytes);
   }
@@ -75,6 +84,7 @@ class Columns {
  private:
   std::byte* results() const { return out_copy_ ? out_copy_.get() : out_.data; }
 
+  // Calls `visit` with `data` as a pointer to float or double.
   template <class Visit>
   void typed(std::byte* data, Visit visit) const {
     in_.element() == Element::kFloat32 ? visit(reinterpret_cast<float*>(data))
@@ -87,13 +97,15 @@ class Columns {
 
 }  // namespace
 
-// With `averages`, each operand is followed by one whose sums divide its own.
+// With the option "averages", the operands come in pairs, and the sums of the first operand are
+// divided by the sums of the second.
 void exact_sum(const Frame& frame) {
   const std::size_t step = frame.option("averages") ? 2 : 1;
   std::vector<Columns> arrays;
   for (std::size_t i = 0; i < frame.num_results(); ++i) arrays.emplace_back(frame, i);
   require(arrays.size() % step == 0, "a divisor for each operand");
 
+  // The result column that a sum in the current batch belongs to.
   struct Place {
     Columns* array;
     std::size_t column;
@@ -102,6 +114,7 @@ void exact_sum(const Frame& frame) {
   std::vector<ExactSum> sums;
   const DefaultFloatMode mode;
   std::vector<Leaf> leaves;
+  // Allreduces the current batch, writes its results, and starts an empty batch.
   const auto merge = [&] {
     auto* const bytes = reinterpret_cast<std::byte*>(sums.data());
     leaves.push_back({bytes, bytes, sums.size() * sizeof(ExactSum),
@@ -127,8 +140,8 @@ void exact_sum(const Frame& frame) {
     require(arrays[i].are_floats() && last.are_floats() && columns == last.size(),
             "floats, and a divisor for each sum");
     for (std::size_t first = 0; first < columns;) {
-      if (places.size() == kMostSums) merge();
-      const std::size_t count = std::min(columns - first, kMostSums - places.size());
+      if (places.size() == kMaxBatchColumns) merge();
+      const std::size_t count = std::min(columns - first, kMaxBatchColumns - places.size());
       sums.resize(sums.size() + count * step);
       for (std::size_t j = 0; j < step; ++j)
         arrays[i + j].add(first, std::span(sums).last(count * step - j), step);

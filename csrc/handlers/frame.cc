@@ -1,3 +1,4 @@
+// Implements the access to a custom call's operands and results.
 #include "handlers/frame.h"
 
 #include "base/settings.h"
@@ -116,7 +117,8 @@ std::vector<std::int64_t> Frame::integers(const Array& operand) const {
 void Frame::set_integers(const Array& result, std::span<const std::int64_t> values) const {
   const std::size_t width = ffi::ByteWidth(result.buffer.element_type());
   require(result.bytes == values.size() * width && width <= 8, "a result for each integer");
-  if (width == 4 && values.size() <= 2) {  // a status or a handle, which needs no wait
+  // A status or a request handle is written word by word, which avoids waiting for a GPU stream.
+  if (width == 4 && values.size() <= 2) {
     for (std::size_t i = 0; i < values.size(); ++i)
       device.set_word(result.data + 4 * i, static_cast<std::uint32_t>(values[i]));
     return;

@@ -1,7 +1,10 @@
+// The handler of the halo exchange on a grid.
 #include "handlers/operations.h"
 
 namespace mpijax::operations {
 
+// The option "widths" holds the ghost width of each grid axis, and "neighbours" holds the ranks
+// below and above on each axis. The grid's axes are the leading axes of each operand.
 void exchange(const Frame& frame) {
   const auto widths = frame.option<Integers>("widths"),
              neighbours = frame.option<Integers>("neighbours");
@@ -28,7 +31,7 @@ void exchange(const Frame& frame) {
     for (std::size_t axis = 0; axis < lengths.size(); ++axis) {
       if (axis >= axes.size()) cell_bytes *= lengths[axis];
       require(axis >= axes.size() || (0 <= widths[axis] && widths[axis] <= lengths[axis] / 3),
-              "blocks as thick as their ghost cells");
+              "blocks whose interior is at least as thick as their ghost layers");
     }
     fields.push_back({out.data,
                       {lengths.begin(), axes.size()},

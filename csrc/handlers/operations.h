@@ -1,4 +1,5 @@
-// What each FFI target does with its frame.
+// Declares the handler of each operation. targets.cc makes a CPU and a CUDA FFI target for every
+// name in MPIJAX_OPERATIONS.
 #pragma once
 
 #include "handlers/frame.h"

@@ -1,3 +1,4 @@
+// Implements the gather of byte strings as a ragged collective whose rows are single bytes.
 #include "runtime/bytes.h"
 
 #include <algorithm>
@@ -19,12 +20,13 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
     total += received[peer].count;
   }
   if (total != all.bytes)
-    throw RecoverableError("malformed call: expected room for all that arrives");
+    throw RecoverableError(
+        "malformed call: expected an output buffer as large as the gathered bytes");
 
   const auto largest = std::ranges::max_element(counts);
   const Usage usage{std::max(own.bytes, total), comm.route_name()};
   run_call(comm, call, usage, [&] {
-    if (root == kNobody && *largest == total) {  // only one rank has anything to give
+    if (root == kNobody && *largest == total) {  // Only one rank has data, so broadcast it.
       copy_bytes(all.data, own.data, own.bytes);
       const Leaf whole{all.data, all.data, total};
       const auto owner = static_cast<int>(largest - counts.begin());

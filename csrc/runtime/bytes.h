@@ -1,4 +1,4 @@
-// Collectives on bytes that Python holds, outside any program.
+// Collectives on byte strings that Python holds, outside any compiled program.
 #pragma once
 
 #include <span>
@@ -7,7 +7,8 @@
 
 namespace mpijax {
 
-// Rank i gives `counts[i]` bytes. They arrive end to end on the root, or on all for kNobody.
+// Gathers `counts[i]` bytes from each rank i, and concatenates them into `all` on the root, or on
+// every rank if `root` is kNobody. `own` holds this rank's bytes.
 void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
                   std::span<const std::size_t> counts, int root);
 

@@ -1,3 +1,4 @@
+// Chooses a communicator's transports, and runs collectives on them.
 #include "runtime/communicator.h"
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 namespace mpijax {
 namespace {
 
-// The route that is taken unless shared memory turns out to be short.
+// Returns the transport to use, provided that enough shared memory is available.
 TransportKind preferred_route(const std::vector<int>& nodes) {
   const std::size_t num_nodes = std::set(nodes.begin(), nodes.end()).size();
   if (!settings.shm || num_nodes == nodes.size() || std::ranges::min(nodes) < 0)
@@ -21,16 +22,17 @@ TransportKind preferred_route(const std::vector<int>& nodes) {
   return settings.two_level ? TransportKind::kTwoLevel : TransportKind::kMpi;
 }
 
+// Creates the route with its wrappers. This call is collective, and all ranks choose alike.
 TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
   const TransportKind preferred = preferred_route(nodes);
   TransportPtr route;
   if (preferred == TransportKind::kShm) route = make_shm(group, group.ranks());
   if (preferred == TransportKind::kTwoLevel) route = make_two_level(group, nodes);
   const bool is_shm = route && preferred == TransportKind::kShm;
-  route = route ? with_shortcuts(std::move(route), group, nodes) : make_packed_mpi(group);
+  route = route ? with_fast_paths(std::move(route), group, nodes) : make_packed_mpi(group);
   if (!is_shm || group.size > shm::Steps::kFlatSize)
     route = accumulating(std::move(route), group.size);
-  if (is_shm) return route;  // whose steps compare the calls anyway
+  if (is_shm) return route;  // The shared-memory collectives always compare the calls.
   return settings.check || settings.strict ? checked(std::move(route), group) : std::move(route);
 }
 
@@ -52,11 +54,11 @@ Transport& Communicator::route() {
   return *route_;
 }
 
-template <class Part>
-decltype(auto) Communicator::take_part(Part part) {
+template <class Body>
+decltype(auto) Communicator::run_in_sequence(Body body) {
   journal::await(journal::kAllRanks, desync.enter_collective());
   try {
-    return part();
+    return body();
   } catch (...) {
     desync.take_back();
     throw;
@@ -65,48 +67,52 @@ decltype(auto) Communicator::take_part(Part part) {
 
 Halos::Traffic Communicator::exchange(const HaloCall& c) {
   if (!halos_) {
-    // Making them waits inside MPI, where a rank that never comes could not be reported.
+    // Creating the Halos blocks inside MPI, where a rank that never arrives could not be reported.
+    // Run a barrier first.
     const Call call{"the first exchange()", "its caller", 1};
     run({.kind = Kind::kBarrier, .call = &call});
     halos_ = std::make_unique<Halos>(group, membership.nodes);
   }
-  note_unseen(c.call);
-  return take_part([&] { return halos_->run(c); });
+  add_to_peer_digest(c.call);
+  return run_in_sequence([&] { return halos_->run(c); });
 }
 
 TransportKind Communicator::route_kind() const {
   return lacks_memory_ ? TransportKind::kMpi : preferred_route(membership.nodes);
 }
 
-// Separates waiting from moving, on any transport. The ranks need no common clock: the last to
-// come is the one that has been away the longest since they last met.
-void Communicator::hold_meeting(const Call& call, profile::Measurement& measurement) {
+// Synchronises the ranks before a profiled collective, so that the profile can separate waiting
+// from moving data on any transport. The ranks need no common clock: the last rank to arrive is the
+// rank with the longest time since the previous synchronisation.
+void Communicator::measure_wait(const Call& call, profile::Measurement& measurement) {
   using profile::Clock;
-  Wait::is_timed = false;  // the meeting tells the waiting instead
+  Wait::is_timed = false;  // The synchronisation measures the wait instead.
   const Clock::time_point began = Clock::now();
-  const Clock::duration away = began - meetings_.latest;
-  // The lowest digit says whose it is, at the cost of a nanosecond for each rank.
-  std::int64_t longest = away.count() / group.size * group.size + group.rank;
+  const Clock::duration since_last_sync = began - profile_sync_.latest;
+  // Round the time down to a multiple of the size and add the rank, so that one maximum yields both
+  // the longest time and its rank. The error is at most one nanosecond per rank.
+  std::int64_t longest = since_last_sync.count() / group.size * group.size + group.rank;
   auto* const bytes = reinterpret_cast<std::byte*>(&longest);
   const Leaf leaf{bytes, bytes, sizeof longest, find_kernel(Operator::kMax, Element::kInt64)};
-  const Call meeting{call.what, call.site, call.signature + 1};
-  route().run({.kind = Kind::kAllreduce, .call = &meeting, .leaves = {&leaf, 1}});
-  const Clock::time_point ended = meetings_.latest = Clock::now();
-  const auto waited = std::clamp(Clock::duration(longest) - away, {}, ended - began);
+  const Call sync_call{call.what, call.site, call.signature + 1};
+  route().run({.kind = Kind::kAllreduce, .call = &sync_call, .leaves = {&leaf, 1}});
+  const Clock::time_point ended = profile_sync_.latest = Clock::now();
+  const auto waited = std::clamp(Clock::duration(longest) - since_last_sync, {}, ended - began);
   measurement.meeting = {began, ended, waited, static_cast<int>(longest % group.size)};
 }
 
 Transport& Communicator::run(Collective c) {
-  const Call call{c.call->what, c.call->site, c.call->signature + unseen_calls_};
-  if (c.kind == Kind::kShift) note_unseen(*c.call);
+  const Call call{c.call->what, c.call->site, c.call->signature + peer_calls_digest_};
+  if (c.kind == Kind::kShift) add_to_peer_digest(*c.call);
   c.call = &call;
   journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
                              std::memory_order_relaxed);
-  return take_part([&]() -> Transport& {
+  return run_in_sequence([&]() -> Transport& {
     profile::Measurement* const measurement = profile::Measurement::current;
-    if (measurement && !measurement->meeting && meetings_.are_held(membership.world_ranks))
-      hold_meeting(call, *measurement);
-    // In a job with ranks of both kinds, those on the host cut a large message as the others do.
+    if (measurement && !measurement->meeting && profile_sync_.are_held(membership.world_ranks))
+      measure_wait(call, *measurement);
+    // In a job with both CPU and GPU ranks, the CPU ranks must split a large collective into the
+    // same pieces as the GPU ranks, so they use the staged transport too.
     if (c.device && (c.device->is_gpu() || ((c.in_pieces || settings.gpu_transport == "staged") &&
                                             gpu::needs_pieces(c, group.size)))) {
       if (!gpu_routes_) gpu_routes_ = std::make_unique<gpu::Routes>(group, route());
@@ -117,8 +123,8 @@ Transport& Communicator::run(Collective c) {
   });
 }
 
-// Choosing a route would wait for the other ranks, and so do the steps of shared memory. The calls
-// are always compared, since a comparison that runs alongside adds no wait.
+// This function must not wait for other ranks, so it neither chooses a route nor uses shared
+// memory. It always compares the calls, because a concurrent comparison adds no wait.
 WorkPtr Communicator::start(const Collective& c) {
   if (route_ && route_->kind() == TransportKind::kTwoLevel) return start_checked(*route_, c, group);
   if (!request_route_) request_route_ = accumulating(make_packed_mpi(group), group.size);
@@ -126,19 +132,20 @@ WorkPtr Communicator::start(const Collective& c) {
 }
 
 void Communicator::create_from(const Communicator& parent) {
-  const std::uint64_t turn = desync.enter_collective();
-  journal::await(journal::kAllRanks, turn);
-  // Waiting here rather than inside MPI lets the watchdog stop the call.
+  const std::uint64_t sequence_number = desync.enter_collective();
+  journal::await(journal::kAllRanks, sequence_number);
+  // Wait for the local ranks here instead of inside MPI, so that the watchdog can stop the call.
   Wait wait(Wait::kForMemory);
   for (int rank = 0; rank < group.size; ++rank) {
     if (!status_table::local_rank_of(membership.world_ranks[rank])) continue;
-    while (desync.report_on(rank)->turn < turn) wait.pause();
+    while (desync.report_on(rank)->turn < sequence_number) wait.pause();
   }
   const int tag = 1 + static_cast<int>(membership.layout % 32000);
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
 void Communicator::forget_route() {
+  // After a failure, other ranks may never join an orderly shutdown of the GPU transports.
   if (gpu_routes_ && (desync.needs_recovery() || desync.is_recovering()))
     gpu_routes_->abort_on_close();
   gpu_routes_.reset();
@@ -153,18 +160,18 @@ void Communicator::checked_barrier(const Call& call) {
 void Communicator::restart(mpi::Handle fresh) {
   forget_route();
   request_route_.reset();
-  unseen_calls_ = 0;
+  peer_calls_digest_ = 0;
   group.comm = fresh;
-  std::int64_t turn[] = {static_cast<std::int64_t>(desync.sequence.add(0))};
-  mpi::maximise(fresh, turn);
-  desync.restart(turn[0]);
+  std::int64_t sequence_number[] = {static_cast<std::int64_t>(desync.sequence.add(0))};
+  mpi::maximise(fresh, sequence_number);
+  desync.restart(sequence_number[0]);
 }
 
-void Communicator::refuse() const {
+void Communicator::throw_unusable() const {
   throw RecoverableError(
       name_communicator(id),
       " cannot be used, since an earlier call on it failed and may "
-      "have left the ranks out of step. To go on, call mpijax.recover() on all ranks. "
+      "have left the ranks out of step. To continue, call mpijax.recover() on all ranks. "
       "That failure was: ",
       desync.failure());
 }

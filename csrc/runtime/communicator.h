@@ -1,3 +1,4 @@
+// The native side of an mpijax communicator.
 #pragma once
 
 #include <cstdint>
@@ -17,27 +18,40 @@
 
 namespace mpijax {
 
-// What Python knows about a communicator without communicating.
+// The facts about a communicator that Python knows without communicating.
 struct Membership {
   int rank;
   std::vector<int> world_ranks;
-  std::vector<int> nodes;  // by rank; -1 for a process outside this job's world
-  std::int64_t layout;     // a hash of this rank and of the members, which programs carry too
-  std::int64_t identity;   // see DesyncDetector
+  std::vector<int> nodes;  // The node of each rank; -1 for a process outside this job's world.
+  // A hash of this rank and the members, which each call compares with its program's copy.
+  std::int64_t layout;
+  std::int64_t identity;  // The same on all members; see DesyncDetector.
 };
 
+// A Communicator chooses the transports for a group of ranks, runs collectives on them, and records
+// whether the ranks are still in step. The chosen host transport, with its wrappers, is called the
+// route.
+//
+// All ranks must make the same collective calls in the same order, and a process makes one call at
+// a time, inside `guard`. After a failure that may have left the ranks out of step, every call
+// throws until `restart`.
+//
+// The registry owns the communicators, and a communicator owns its transports, which it creates on
+// first use. The caller owns the buffers of a collective. They must live until `run` returns, or as
+// long as the Work that `start` returns.
 class Communicator {
  public:
   Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
   ~Communicator() { forget_route(); }
 
   const std::int64_t id;
-  Group group;                     // for collectives
-  const mpi::Handle message_comm;  // which mpi4py may share, so it outlasts a recovery
+  Group group;  // Carries the collectives. `restart` replaces its MPI communicator.
+  // Carries point-to-point messages. mpi4py may share it, so a recovery does not replace it.
+  const mpi::Handle message_comm;
   const Membership membership;
   DesyncDetector desync;
 
-  // Storage for the lists of the call in progress.
+  // Lists for the call in progress, which the handlers reuse to avoid allocating.
   struct {
     std::vector<Leaf> leaves;
     std::vector<Rows> sent, received;
@@ -46,27 +60,34 @@ class Communicator {
     std::vector<Field> fields;
   } scratch;
 
-  // For one that was made without an MPI communicator. Collective over its own ranks alone, which
-  // must all have the same `layout`. The parent has the world's ranks, in order.
+  // Creates the MPI communicator for a Communicator that was constructed without one. This call is
+  // collective over the members only, which must all have the same `layout`. `parent` must have the
+  // world's ranks, in order.
   void create_from(const Communicator& parent);
 
-  // Collective on first use, which is why wrapping a communicator communicates nothing.
+  // Returns the route. The first call chooses it and is collective; choosing late means that
+  // wrapping an MPI communicator needs no communication.
   Transport& route();
-  // Communicates nothing, so before the first use it is a forecast.
+  // Returns the kind of the route without communicating. Before the first use this is a prediction,
+  // which is wrong if shared memory turns out to be unavailable.
   TransportKind route_kind() const;
   std::string route_name() const { return transport_name(route_kind()); }
+  // Frees the route, the GPU transports and the halo buffers. The next call recreates them.
   void forget_route();
 
-  // Gives the transport that ran it. Without a `device`, the leaves are the handler's own memory.
+  // Runs a collective, and returns the transport that ran it. If the collective has no `device`,
+  // its leaves are host memory of the caller.
   Transport& run(Collective collective);
+  // Runs a halo exchange. The first exchange waits for all ranks, later ones only for neighbours.
   Halos::Traffic exchange(const HaloCall& call);
+  // Starts a non-blocking collective on host memory.
   WorkPtr start(const Collective& collective);
 
-  // Does the work of one call. A failure other than a RecoverableError makes later calls fail,
-  // until `restart`.
+  // Runs `work` as one call that the watchdog can see. Any exception other than a RecoverableError
+  // makes later calls fail, until `restart`.
   template <class Work>
   void guard(const Call& call, Work work) {
-    if (desync.has_failed()) refuse();
+    if (desync.has_failed()) throw_unusable();
     const journal::Activity activity(id, call);
     try {
       desync.before_call();
@@ -79,29 +100,36 @@ class Communicator {
     }
   }
 
-  // Collective. Failed collectives may have left messages behind, so later ones use `fresh`.
+  // Makes the communicator usable again after a failure. This call is collective. Later collectives
+  // use `fresh`, because failed collectives may have left messages behind.
   void restart(mpi::Handle fresh);
 
-  // A barrier from Python, which compares `call` like any other and chooses the route.
+  // Runs a barrier for Python. Like any collective, it compares `call` between the ranks and
+  // chooses the route on first use.
   void checked_barrier(const Call& call);
 
  private:
-  [[noreturn]] void refuse() const;
-  template <class Part>
-  decltype(auto) take_part(Part part);
+  [[noreturn]] void throw_unusable() const;
+  // Runs `body` under the next sequence number, and takes the number back if `body` throws.
+  template <class Body>
+  decltype(auto) run_in_sequence(Body body);
 
-  // Only a rank's neighbours see its shifts and exchanges. A digest of them goes into the signature
-  // of every later call, so that a rank that has made others is found out there.
-  void note_unseen(const Call& call) { unseen_calls_ = 31 * unseen_calls_ + call.signature; }
-  std::uint64_t unseen_calls_ = 0;
+  // Adds a shift or a halo exchange to a digest that becomes part of every later signature. Only a
+  // rank's peers see such a call, so the next collective is where a rank that made different calls
+  // is detected.
+  void add_to_peer_digest(const Call& call) {
+    peer_calls_digest_ = 31 * peer_calls_digest_ + call.signature;
+  }
+  std::uint64_t peer_calls_digest_ = 0;
 
-  void hold_meeting(const Call& call, profile::Measurement& measurement);
-  profile::Meetings meetings_;
+  void measure_wait(const Call& call, profile::Measurement& measurement);
+  profile::Meetings profile_sync_;
 
+  // `request_route_` runs the non-blocking collectives, unless the route has two levels.
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;
   std::unique_ptr<Halos> halos_;
-  bool lacks_memory_ = false;
+  bool lacks_memory_ = false;  // The route fell back to MPI for lack of shared memory.
 };
 
 }  // namespace mpijax

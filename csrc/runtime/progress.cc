@@ -1,3 +1,4 @@
+// Implements the progress thread, which adapts its polling rate to whether data is moving.
 #include "runtime/progress.h"
 
 #include <pthread.h>
@@ -19,16 +20,17 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// The thread shares a core with the computation, so it polls only while that moves data. A socket's
-// buffer outlasts the shortest nap.
-constexpr std::chrono::microseconds kShortestNap = 500us, kLongestNap = 8ms;
+// The thread shares a core with the computation, so it polls only while polling moves data, and
+// sleeps for increasing times otherwise. A socket's buffer holds enough data to last for the
+// shortest sleep.
+constexpr std::chrono::microseconds kMinSleep = 500us, kMaxSleep = 8ms;
 constexpr int kIdlePolls = 8;
 
-// Never destroyed, since the thread runs until the end.
+// These objects are never destroyed, because the thread runs until the process exits.
 auto& tasks = *new std::list<Task*>;
-auto& news = *new std::condition_variable;
+auto& task_added = *new std::condition_variable;
 bool is_asleep = false;
-std::chrono::microseconds nap = kShortestNap;
+std::chrono::microseconds sleep_time = kMinSleep;
 
 }  // namespace
 
@@ -38,40 +40,43 @@ class Thread {
     pthread_setname_np(pthread_self(), "mpijax-progress");
     for (std::unique_lock lock(mutex);;) {
       is_asleep = true;
-      news.wait(lock, [] { return !tasks.empty(); });
+      task_added.wait(lock, [] { return !tasks.empty(); });
       is_asleep = false;
       while (!tasks.empty()) {
-        const auto length = std::exchange(nap, std::min(nap + nap / 16, kLongestNap));
+        const auto length =
+            std::exchange(sleep_time, std::min(sleep_time + sleep_time / 16, kMaxSleep));
         lock.unlock();
         std::this_thread::sleep_for(length);
         lock.lock();
-        poll_while_it_helps(lock);
+        poll_until_idle(lock);
       }
     }
   }
 
  private:
-  // MPI does not say whether a poll has moved anything, but one that has takes much longer. The
-  // first after a nap is slow anyway.
-  void poll_while_it_helps(std::unique_lock<std::mutex>& lock) {
+  // Polls the tasks in rotation until kIdlePolls polls in a row have moved no data. MPI does not
+  // report whether a poll moved data, but such a poll takes much longer than the fastest recent
+  // poll. The first poll after a sleep is always slow, so it does not count.
+  void poll_until_idle(std::unique_lock<std::mutex>& lock) {
     for (int idle = 0, polls = 0; idle < kIdlePolls && !tasks.empty(); ++idle, ++polls) {
       const auto start = Clock::now();
       tasks.splice(tasks.end(), tasks, tasks.begin());
       tasks.back()->step();
       const auto taken = Clock::now() - start;
-      quickest_ = std::min<Clock::duration>(quickest_ + quickest_ / 64, taken);
-      if (polls != 0 && taken > 3 * quickest_ + 2us) {
+      fastest_poll_ = std::min<Clock::duration>(fastest_poll_ + fastest_poll_ / 64, taken);
+      if (polls != 0 && taken > 3 * fastest_poll_ + 2us) {
         idle = 0;
-        nap = kShortestNap;
+        sleep_time = kMinSleep;
       }
       lock.unlock();
-      // The call may want the mutex, and a wait polls by itself.
+      // Yield to a call in progress, which may need the mutex, and which polls by itself if it is
+      // waiting.
       if (journal::state.busy) std::this_thread::yield();
       lock.lock();
     }
   }
 
-  Clock::duration quickest_ = 1ms;
+  Clock::duration fastest_poll_ = 1ms;
 };
 
 void Task::step() {
@@ -81,7 +86,7 @@ void Task::step() {
   } catch (...) {
     failure_ = std::current_exception();
   }
-  if (has_finished_ || failure_) leave_list();
+  if (has_finished_ || failure_) unlist();
 }
 
 bool Task::test() {
@@ -91,26 +96,27 @@ bool Task::test() {
   return has_finished_;
 }
 
-void Task::keep_moving() {
+void Task::start_background_polling() {
   static std::once_flag once;
   std::call_once(once, [] {
     if (mpi::constants.takes_threads) return std::thread([] { Thread().run(); }).detach();
     say("on ", name_self(),
         " requests move only during other calls, not during computation, since MPI was not started "
-        "with MPI_THREAD_MULTIPLE");
+        "with MPI_THREAD_MULTIPLE. Initialise MPI with that thread level to overlap communication "
+        "and computation.");
   });
   const std::lock_guard lock(mutex);
   place_ = tasks.insert(tasks.end(), this);
-  nap = kShortestNap;
-  if (is_asleep) news.notify_one();
+  sleep_time = kMinSleep;
+  if (is_asleep) task_added.notify_one();
 }
 
-void Task::leave_alone() {
+void Task::stop_background_polling() {
   const std::lock_guard lock(mutex);
-  leave_list();
+  unlist();
 }
 
-void Task::leave_list() {
+void Task::unlist() {
   if (place_) tasks.erase(*std::exchange(place_, std::nullopt));
 }
 

@@ -1,4 +1,5 @@
-// A thread that moves the data of requests while the rank computes. It sleeps when there are none.
+// The progress thread, which polls non-blocking requests while the rank computes. MPI moves data
+// only while it is polled. The thread sleeps when there are no requests.
 #pragma once
 
 #include <exception>
@@ -8,28 +9,36 @@
 
 namespace mpijax::progress {
 
-// Held by whoever touches what a task has handed to MPI.
+// Guards the list of tasks, and everything that a task has handed to MPI.
 inline std::mutex& mutex = *new std::mutex;
 
+// A Task is a non-blocking operation that both its owner and the progress thread can poll. The
+// thread does not own the task, and drops it from its list when the task finishes or fails.
 class Task {
  public:
-  // It must have finished or failed, or have been left alone.
+  // Before destruction, a task that is polled in the background must have finished or failed, or
+  // `stop_background_polling` must have been called.
   virtual ~Task() = default;
 
-  // Moves it along, and says whether it has finished. A failure is thrown again at each call.
+  // Makes progress, and returns whether the task has finished. After a failure, every call rethrows
+  // that failure.
   bool test();
 
-  void keep_moving();
-  void leave_alone();
+  // Adds the task to the progress thread's list. The first call starts the thread, or warns if MPI
+  // does not allow threads.
+  void start_background_polling();
+  void stop_background_polling();
 
  protected:
-  // Called under the mutex, on any thread.
+  // Makes progress, and returns whether the task has finished. This is called with the mutex held,
+  // on any thread.
   virtual bool advance() = 0;
 
  private:
   friend class Thread;
+  // These two methods require the mutex.
   void step();
-  void leave_list();
+  void unlist();
 
   bool has_finished_ = false;
   std::exception_ptr failure_;

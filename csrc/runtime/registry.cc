@@ -1,3 +1,4 @@
+// Implements the table of communicators, which the watchdog's thread reads too.
 #include "runtime/registry.h"
 
 #include <map>
@@ -11,7 +12,7 @@ namespace {
 
 SpinLock mutex;
 std::int64_t next_id = 0;
-// Never destroyed: by the time static objects are, MPI is gone.
+// The table is never destroyed, because MPI is already finalized when static destructors run.
 auto& communicators = *new std::map<std::int64_t, std::shared_ptr<Communicator>>;
 
 }  // namespace
@@ -23,7 +24,8 @@ std::int64_t add(mpi::Handle comm, Membership membership) {
 }
 
 void remove(std::int64_t id) {
-  // Freeing a route calls MPI, which must not happen under the lock or on the watchdog's thread.
+  // Free the route first. Freeing it calls MPI, which must not happen under the lock, nor on the
+  // watchdog's thread if that holds the last reference.
   find(id)->forget_route();
   const std::lock_guard lock(mutex);
   communicators.erase(id);

@@ -1,3 +1,4 @@
+// Implements the requests for messages and allreduces, and the table that owns them.
 #include "runtime/requests.h"
 
 #include <algorithm>
@@ -12,10 +13,11 @@
 namespace mpijax::requests {
 namespace {
 
-class Messaging : public Request {
+// A send or receive whose leaves are concatenated in one buffer.
+class MessageRequest : public Request {
  public:
-  Messaging(const Communicator& comm, const Call& call, mpi::Transfer::Mode mode, Buffer buffer,
-            std::size_t bytes, mpi::Envelope envelope)
+  MessageRequest(const Communicator& comm, const Call& call, mpi::Transfer::Mode mode,
+                 Buffer buffer, std::size_t bytes, mpi::Envelope envelope)
       : Request(comm, call),
         receives_(mode == mpi::Transfer::kReceive),
         buffer_(std::move(buffer)),
@@ -48,9 +50,11 @@ class Messaging : public Request {
   mpi::Transfer transfer_;
 };
 
-class Reducing : public Request {
+// An allreduce that works in place on copies of its leaves.
+class AllreduceRequest : public Request {
  public:
-  Reducing(Communicator& comm, const Call& call, std::span<const Leaf> leaves, const Copy& copy)
+  AllreduceRequest(Communicator& comm, const Call& call, std::span<const Leaf> leaves,
+                   const Copy& copy)
       : Request(comm, call),
         call_{what, site, call.signature},
         leaves_(leaves.begin(), leaves.end()),
@@ -61,14 +65,14 @@ class Reducing : public Request {
       leaf.in = leaf.out;
       result_bytes.push_back(leaf.row_bytes);
     }
-    turn_ = comm.desync.enter_collective();
+    sequence_number_ = comm.desync.enter_collective();
     const std::lock_guard lock(progress::mutex);
     work_ = comm.start(collective_);
   }
 
   bool is_collective() const override { return true; }
 
-  void announce() const override { journal::await(journal::kAllRanks, turn_); }
+  void announce() const override { journal::await(journal::kAllRanks, sequence_number_); }
 
   mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) override {
     for (std::size_t i = 0; i < results.size(); ++i)
@@ -84,41 +88,45 @@ class Reducing : public Request {
   std::vector<Buffer> buffers_;
   Collective collective_;
   WorkPtr work_;
-  std::uint64_t turn_;
+  std::uint64_t sequence_number_;
 };
 
-// Never destroyed: MPI may use a request's memory until it shuts down.
+// These containers are never destroyed, because MPI may use a request's buffer until it is
+// finalized.
 auto& table = *new std::map<std::int64_t, std::unique_ptr<Request>>;
 auto& detached = *new std::vector<std::unique_ptr<Request>>;
-auto& stranded = *new std::vector<std::unique_ptr<Request>>;  // collectives that may never finish
-auto& running = *new std::deque<std::int64_t>;                // collectives, the oldest first
-std::int64_t next_id = 1;  // a handle of zeros must name no request
+// These collectives may never finish, and MPI cannot cancel them, so they are never freed.
+auto& dropped_collectives = *new std::vector<std::unique_ptr<Request>>;
+auto& running = *new std::deque<std::int64_t>;  // Ids of collectives, oldest first.
+std::int64_t next_id = 1;  // Ids start at 1, so that a zeroed handle is invalid.
 
 std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
 
-bool is_over(Request& request) {
+// Polls the request, and returns whether it has finished or failed.
+bool has_ended(Request& request) {
   try {
     return request.test();
-  } catch (const Error&) {  // its own wait raises that
+  } catch (const Error&) {  // The wait for this request raises the error.
     return true;
   }
 }
 
 bool has_finished(std::int64_t id) {
   const auto entry = table.find(id);
-  return entry == table.end() || is_over(*entry->second);
+  return entry == table.end() || has_ended(*entry->second);
 }
 
-// MPICH walks over all unfinished collectives at each poll, so a rank that has many waits for the
-// oldest. The others may start that only after this rank has gone on, so it gives up once.
+// Waits for the oldest collectives while too many are running, because MPICH visits every
+// unfinished collective in each poll. Other ranks might start the oldest collective only after this
+// rank has continued, so the wait times out, and is not repeated for that collective.
 void limit_running() {
-  constexpr std::size_t kMost = 32;
-  static std::int64_t given_up = 0;
-  for (; running.size() > kMost; running.pop_front()) {
+  constexpr std::size_t kMaxRunning = 32;
+  static std::int64_t timed_out_id = 0;
+  for (; running.size() > kMaxRunning; running.pop_front()) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(150);
     for (Wait wait(Wait::kForMessage); !has_finished(running.front()); wait.pause()) {
-      if (std::chrono::steady_clock::now() > deadline) given_up = running.front();
-      if (given_up == running.front()) return;
+      if (std::chrono::steady_clock::now() > deadline) timed_out_id = running.front();
+      if (timed_out_id == running.front()) return;
     }
   }
 }
@@ -135,15 +143,15 @@ std::unique_ptr<Request> send(const Communicator& comm, const Call& call,
     copy(at, leaf.data, leaf.bytes);
     at += leaf.bytes;
   }
-  return std::make_unique<Messaging>(comm, call, mpi::Transfer::kSend, std::move(buffer), bytes,
-                                     to);
+  return std::make_unique<MessageRequest>(comm, call, mpi::Transfer::kSend, std::move(buffer),
+                                          bytes, to);
 }
 
 std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
                                  std::vector<std::size_t> leaf_bytes, mpi::Envelope from) {
   const std::size_t bytes = std::accumulate(leaf_bytes.begin(), leaf_bytes.end(), std::size_t{0});
-  auto request = std::make_unique<Messaging>(comm, call, mpi::Transfer::kReceive, allocate(bytes),
-                                             bytes, from);
+  auto request = std::make_unique<MessageRequest>(comm, call, mpi::Transfer::kReceive,
+                                                  allocate(bytes), bytes, from);
   request->result_bytes = std::move(leaf_bytes);
   return request;
 }
@@ -151,12 +159,12 @@ std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
 std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
                                    std::span<const Leaf> leaves, const Copy& copy) {
   limit_running();
-  return std::make_unique<Reducing>(comm, call, leaves, copy);
+  return std::make_unique<AllreduceRequest>(comm, call, leaves, copy);
 }
 
 std::int64_t add(std::unique_ptr<Request> request) {
   if (request->is_collective()) running.push_back(next_id);
-  (table[next_id] = std::move(request))->keep_moving();
+  (table[next_id] = std::move(request))->start_background_polling();
   return next_id++;
 }
 
@@ -167,7 +175,8 @@ Request& find(std::int64_t id) {
     throw RecoverableError(
         "this request has already been waited for, or recover() has dropped it; wait only once");
   throw RecoverableError(
-      "this request was not started by isend, irecv or iallreduce in this process");
+      "this request was not started by isend, irecv or iallreduce in this process; pass a request "
+      "that one of them returned");
 }
 
 std::unique_ptr<Request> take(std::int64_t id) {
@@ -177,11 +186,11 @@ std::unique_ptr<Request> take(std::int64_t id) {
 
 void detach(std::unique_ptr<Request> request) {
   detached.push_back(std::move(request));
-  sweep();
+  free_finished();
 }
 
-void sweep() {
-  std::erase_if(detached, [](const auto& request) { return is_over(*request); });
+void free_finished() {
+  std::erase_if(detached, [](const auto& request) { return has_ended(*request); });
 }
 
 std::vector<std::string> outstanding(const Communicator& comm) {
@@ -200,9 +209,9 @@ void drop(const Communicator& comm) {
       continue;
     }
     std::unique_ptr<Request> request = std::move(table.extract(entry++).mapped());
-    request->leave_alone();
+    request->stop_background_polling();
     request->cancel();
-    (request->is_collective() ? stranded : detached).push_back(std::move(request));
+    (request->is_collective() ? dropped_collectives : detached).push_back(std::move(request));
   }
 }
 
@@ -215,9 +224,9 @@ std::vector<std::string> abandon() {
       request->cancel();
       Wait wait(Wait::kForMessage);
       while (!request->test() && std::chrono::steady_clock::now() < deadline) wait.pause();
-    } catch (const Error&) {  // already reported, or of interest to nobody
+    } catch (const Error&) {  // The error was reported before, or no longer matters.
     }
-    request->leave_alone();
+    request->stop_background_polling();
     detached.push_back(std::move(request));
   }
   table.clear();

@@ -1,4 +1,4 @@
-// Non-blocking calls by id. Each owns its memory, since XLA may move a buffer before the wait.
+// Non-blocking calls (isend, irecv and iallreduce), and the table that maps their ids to them.
 #pragma once
 
 #include <cstdint>
@@ -15,19 +15,27 @@
 
 namespace mpijax {
 
-// Copies between a request's memory and XLA's.
+// A function that copies between a request's buffer and XLA's buffers, which may be on a GPU.
 using Copy = std::function<void(void* to, const void* from, std::size_t bytes)>;
 
+// A Request is a non-blocking call in flight. It owns a copy of its data, because XLA may move or
+// reuse a buffer before the wait.
+//
+// The table owns a request from `add` until `take`. Only the call in progress uses the table; the
+// progress thread only polls the requests.
 class Request : public progress::Task {
  public:
   Request(const Communicator& comm, const Call& call)
       : comm_id(comm.id), what(call.what), site(call.site) {}
 
+  // Cancels the request if it is a receive.
   virtual void cancel() {}
   virtual bool is_collective() const { return false; }
+  // Tells the watchdog which ranks a wait for this request depends on.
   virtual void announce() const = 0;
 
-  // For a finished request: fills `results`, which have `result_bytes`, and says who sent them.
+  // Copies the data of a finished request to `results`, whose sizes must be `result_bytes`. For a
+  // receive, returns the message's source and tag.
   virtual mpi::Envelope deliver(std::span<const Span> results, const Copy& copy) = 0;
 
   const std::int64_t comm_id;
@@ -37,6 +45,7 @@ class Request : public progress::Task {
 
 namespace requests {
 
+// These three functions start a request. `copy` reads the operands.
 std::unique_ptr<Request> send(const Communicator& comm, const Call& call,
                               std::span<const Span> leaves, mpi::Envelope to, const Copy& copy);
 std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
@@ -44,22 +53,27 @@ std::unique_ptr<Request> receive(const Communicator& comm, const Call& call,
 std::unique_ptr<Request> allreduce(Communicator& comm, const Call& call,
                                    std::span<const Leaf> leaves, const Copy& copy);
 
+// Stores a request, starts polling it in the background, and returns its id.
 std::int64_t add(std::unique_ptr<Request> request);
+// `find` looks a request up, and `take` also removes it. Both throw for an unknown id.
 Request& find(std::int64_t id);
 std::unique_ptr<Request> take(std::int64_t id);
 
-// Keeps a request that nobody will wait for until it is done.
+// Keeps a request that will never be waited for alive until it finishes.
 void detach(std::unique_ptr<Request> request);
-// Frees those that are done. A message to oneself is, once it has been received.
-void sweep();
+// Frees the detached requests that have finished. A send to this rank itself finishes once it has
+// been received.
+void free_finished();
 
-// Describes the requests of one communicator that have not been waited for, and still can be.
+// Describes the requests of `comm` that have not been waited for. Returns none after `comm` has
+// failed, because they can no longer be waited for.
 std::vector<std::string> outstanding(const Communicator& comm);
 
-// Cancels its receives, and forgets all its requests.
+// Cancels the receives of `comm`, and removes all its requests from the table.
 void drop(const Communicator& comm);
 
-// At exit: describes all such requests, cancels receives, and gives the rest a moment to finish.
+// Empties the table at exit, and returns a description of each request that was in it. Receives are
+// cancelled, and the other requests get one second in total to finish.
 std::vector<std::string> abandon();
 
 }  // namespace requests

@@ -1,3 +1,4 @@
+// The common entry point of the program's calls, which adds logging and profiling.
 #pragma once
 
 #include <chrono>
@@ -8,13 +9,14 @@
 
 namespace mpijax {
 
-// What the log and the profile say about a call.
+// The size and transport of a call, for the log and the profile.
 struct Usage {
   std::size_t bytes = 0;
   std::string transport = transport_name(TransportKind::kMpi);
 };
 
-// Does the work of one of the program's calls, which fills in `usage`, under guard and on record.
+// Runs `work` inside `comm.guard`, and logs and profiles the call if that is enabled. `usage` is
+// read afterwards, so `work` may fill it in.
 template <class Work>
 void run_call(Communicator& comm, const Call& call, const Usage& usage, Work work) {
   if (!settings.log && !settings.is_profiling) return comm.guard(call, work);

@@ -1,3 +1,5 @@
+// Implements the watchdog. On each tick it finds which ranks the current call waits for
+// (WaitStatus), and decides whether to warn or to stop the call (WaitTimer).
 #include "runtime/watchdog.h"
 
 #include <signal.h>
@@ -26,13 +28,18 @@ using Seconds = std::chrono::duration<double>;
 using status_table::Stage;
 
 constexpr auto kTick = 50ms;
-constexpr auto kStuck = 200ms;     // a shorter wait is not looked into
-constexpr auto kPatience = 1s;     // a shorter one survives Ctrl-C, since its peer may only be late
-constexpr auto kGrace = 400ms;     // for a stopped call to return
-constexpr auto kLastMessage = 1s;  // for what a rank sent before it stopped to arrive
-constexpr int kEagerTicks = 40, kTicksPerQuestion = 10;  // in asking ranks of other nodes
+constexpr auto kExamineAfter = 200ms;  // Shorter waits are not examined.
+// Ctrl-C does not stop a shorter wait, because the peer may only be late.
+constexpr auto kInterruptAfter = 1s;
+constexpr auto kStopGrace = 400ms;  // A stopped call must return within this time.
+// A message that a rank sent before it exited or failed gets this long to arrive.
+constexpr auto kMessageGrace = 1s;
+// During a wait, one rank's status is requested on each of the first kFastQueryTicks ticks, and
+// then once every kTicksPerQuery ticks. Only ranks on other nodes need to be asked.
+constexpr int kFastQueryTicks = 40, kTicksPerQuery = 10;
+// Deadlock detection assumes that data moves at least this fast.
 constexpr double kSlowestBytesPerSecond = 1e7;
-constexpr double kLongJoin = 10;  // seconds
+constexpr double kJoinWarnSeconds = 10;
 
 std::atomic<bool> interrupted{false}, joining{false};
 struct sigaction python_handler;
@@ -41,33 +48,41 @@ pid_t own_pid;
 
 bool is_interrupted() { return interrupted || call_at_ctrl_c == journal::state.serial; }
 
+// Records which call was interrupted, tells the local ranks, and runs Python's handler.
 void on_ctrl_c(int signal) {
   if (journal::state.busy) call_at_ctrl_c = journal::state.serial.load();
   if (getpid() == own_pid) status_table::advance(Stage::kAlarmed);
   python_handler.sa_handler(signal);
 }
 
-// A call that waits, and the ranks of its communicator that it is known to wait for.
-struct Finding {
-  // The one in progress on the host, unless one on a GPU's stream is given.
-  explicit Finding(int tick, const gpu::RunningCall* on_stream = nullptr);
+// A snapshot of a waiting call, and of the ranks that it is known to wait for.
+struct WaitStatus {
+  // Examines the call `on_stream` if given, and otherwise the call in progress on the host. `tick`
+  // counts the earlier examinations of the same wait.
+  explicit WaitStatus(int tick, const gpu::RunningCall* on_stream = nullptr);
   std::string description() const;
+  // Describes the wait for the deadlock detector.
   deadlock::Blockage blockage(double seconds) const;
 
   journal::Entry entry;
-  int peer;
+  int peer;  // A rank, journal::kAllRanks or journal::kAnyRank.
+  // Ranks of the communicator. `others` are all that the call involves, and `awaited` are those
+  // that it is known to wait for. Of the awaited ranks, `gone` have exited or died, and `ending`
+  // have reached the end of their program.
   std::vector<int> others, awaited, gone, ending;
   bool died = false, is_recovering = false;
-  std::optional<std::string> excuse;  // of a rank that is out of step
+  std::optional<std::string> desync_reason;  // Set if an awaited rank is out of step.
   std::vector<int> world_ranks;
   std::vector<int> to_world(std::vector<int> ranks) const;
+  // Formats ranks for a message, and adds their world ranks if those differ.
   std::string name(const std::vector<int>& ranks) const;
 };
 
-Finding::Finding(int tick, const gpu::RunningCall* on_stream)
+WaitStatus::WaitStatus(int tick, const gpu::RunningCall* on_stream)
     : entry(on_stream ? on_stream->entry : journal::current()),
       peer(on_stream ? journal::kAllRanks : journal::state.peer.load()) {
-  const std::uint64_t turn = on_stream ? on_stream->turn : journal::state.sequence_number.load();
+  const std::uint64_t sequence_number =
+      on_stream ? on_stream->sequence_number : journal::state.sequence_number.load();
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
   const DesyncDetector& desync = comm->desync;
@@ -75,11 +90,12 @@ Finding::Finding(int tick, const gpu::RunningCall* on_stream)
   const int size = comm->group.size;
   const bool is_collective = peer == journal::kAllRanks;
   world_ranks = comm->membership.world_ranks;
-  // One question at a time, so that a long wait of a large job does not connect all with all.
+  // Ask one rank at a time, so that a long wait in a large job does not open connections between
+  // all pairs of ranks.
   if (peer >= 0) {
     desync.ask(peer);
-  } else if (size > 1 && (tick < kEagerTicks || tick % kTicksPerQuestion == 0)) {
-    const int asked = tick < kEagerTicks ? tick : tick / kTicksPerQuestion;
+  } else if (size > 1 && (tick < kFastQueryTicks || tick % kTicksPerQuery == 0)) {
+    const int asked = tick < kFastQueryTicks ? tick : tick / kTicksPerQuery;
     desync.ask((comm->group.rank + 1 + asked % (size - 1)) % size);
   }
   std::size_t absent = 0;
@@ -88,40 +104,44 @@ Finding::Finding(int tick, const gpu::RunningCall* on_stream)
     others.push_back(rank);
     const auto report = desync.report_on(rank);
     const bool has_died = status_table::has_died(world_ranks[rank]);
-    const bool is_behind = report && report->turn < turn;
-    // A rank that has queued its part will do it, whatever has happened to its later calls.
-    const auto own_excuse = report && (is_behind || !on_stream)
-                                ? desync.desync_reason(rank, report->comm_state, is_collective)
-                                : std::nullopt;
-    if (is_collective && !is_behind && !has_died && !own_excuse) continue;
+    const bool is_behind = report && report->turn < sequence_number;
+    // A rank that has queued its part on its GPU stream will run that part, even if its later calls
+    // have failed.
+    const auto rank_desync_reason =
+        report && (is_behind || !on_stream)
+            ? desync.desync_reason(rank, report->comm_state, is_collective)
+            : std::nullopt;
+    if (is_collective && !is_behind && !has_died && !rank_desync_reason) continue;
     awaited.push_back(rank);
     const bool is_gone = has_died || (report && report->stage >= Stage::kLeft);
     if (is_gone) gone.push_back(rank);
     if (report && report->stage == Stage::kEnding) ending.push_back(rank);
-    if (!excuse) excuse = own_excuse;
-    absent += is_gone || own_excuse;
+    if (!desync_reason) desync_reason = rank_desync_reason;
+    absent += is_gone || rank_desync_reason;
     died |= has_died;
   }
+  // A receive from any source can still succeed while one possible sender remains.
   if (peer == journal::kAnyRank && absent < awaited.size()) {
     gone.clear();
-    excuse.reset();
+    desync_reason.reset();
   }
-  // The work of a program may go on in its threads or its exit handlers, but then on all ranks.
+  // A program may continue its work in threads or exit handlers, but then does so on all ranks.
+  // Ranks that are ending are therefore not an error if this rank is ending too.
   if (peer == journal::kAnyRank || status_table::own_stage() >= Stage::kEnding) ending.clear();
 }
 
-std::vector<int> Finding::to_world(std::vector<int> ranks) const {
+std::vector<int> WaitStatus::to_world(std::vector<int> ranks) const {
   for (int& rank : ranks) rank = world_ranks[rank];
   return ranks;
 }
 
-std::string Finding::name(const std::vector<int>& ranks) const {
+std::string WaitStatus::name(const std::vector<int>& ranks) const {
   const std::vector<int> in_world = to_world(ranks);
   if (in_world == ranks || std::ranges::min(in_world) < 0) return name_ranks(ranks);
   return text(name_ranks(ranks), " (world ", name_ranks(in_world), ")");
 }
 
-std::string Finding::description() const {
+std::string WaitStatus::description() const {
   std::string words = text("in ", entry.call);
   if (entry.comm_id != journal::kNoCommunicator)
     words += text(", on ", name_communicator(entry.comm_id));
@@ -129,7 +149,7 @@ std::string Finding::description() const {
   return awaited.empty() ? words : text(words, ", for ", name(awaited));
 }
 
-deadlock::Blockage Finding::blockage(double seconds) const {
+deadlock::Blockage WaitStatus::blockage(double seconds) const {
   const bool is_idle = Wait::is_idle || peer != journal::kAllRanks;
   const std::size_t bytes = InFlight::total_bytes() + (is_idle ? 0 : journal::state.bytes.load());
   return {.serial = journal::state.serial,
@@ -142,10 +162,12 @@ deadlock::Blockage Finding::blockage(double seconds) const {
           .needs_one = to_world(others)};
 }
 
-// One wait, from when it was first seen.
-struct Watched {
-  // Why it is to be given up, if it is. It warns of a long one.
-  std::optional<std::string> judge(const Finding& finding, Clock::time_point now, bool is_timed);
+// Times one wait from when the watchdog first saw it.
+struct WaitTimer {
+  // Returns the error message if the call should be stopped, and otherwise warns once about a long
+  // wait. MPIJAX_TIMEOUT applies only if `is_timed`.
+  std::optional<std::string> reason_to_stop(const WaitStatus& status, Clock::time_point now,
+                                            bool is_timed);
 
   std::uint64_t serial = 0, waits = 0;
   Clock::time_point since = {}, all_present_at = {}, none_ending_at = {};
@@ -153,30 +175,30 @@ struct Watched {
   bool reported = false;
 };
 
-std::optional<std::string> Watched::judge(const Finding& finding, Clock::time_point now,
-                                          bool is_timed) {
+std::optional<std::string> WaitTimer::reason_to_stop(const WaitStatus& status,
+                                                     Clock::time_point now, bool is_timed) {
   const double waited = Seconds(now - since).count();
-  const std::string where = text(std::round(waited * 10) / 10, " s ", finding.description());
-  if (finding.gone.empty() && !finding.excuse) all_present_at = now;
-  if (finding.ending.empty()) none_ending_at = now;
+  const std::string where = text(std::round(waited * 10) / 10, " s ", status.description());
+  if (status.gone.empty() && !status.desync_reason) all_present_at = now;
+  if (status.ending.empty()) none_ending_at = now;
   const Seconds ending_for = now - std::max(since, none_ending_at);
   const bool may_still_arrive =
-      finding.peer != journal::kAllRanks && now - std::max(since, all_present_at) < kLastMessage;
+      status.peer != journal::kAllRanks && now - std::max(since, all_present_at) < kMessageGrace;
 
-  if (is_interrupted() && now - since >= kPatience)
+  if (is_interrupted() && now - since >= kInterruptAfter)
     return text(name_self(), " was interrupted after waiting ", where);
-  if (!finding.gone.empty() && !may_still_arrive) {
-    return text(name_self(), " waits ", finding.description(), ", but ", finding.name(finding.gone),
-                finding.died ? " died" : " exited without making the matching call",
+  if (!status.gone.empty() && !may_still_arrive) {
+    return text(name_self(), " waits ", status.description(), ", but ", status.name(status.gone),
+                status.died ? " died" : " exited without making the matching call",
                 ". All ranks must make, and differentiate, the same calls.");
   }
-  if (finding.excuse && !may_still_arrive) {
-    return text(name_self(), " waits ", finding.description(), ", but the ranks are ",
-                *finding.excuse);
+  if (status.desync_reason && !may_still_arrive) {
+    return text(name_self(), " waits ", status.description(), ", but the ranks are ",
+                *status.desync_reason);
   }
-  if (!finding.ending.empty() && ending_for.count() > settings.exit_grace) {
-    return text(name_self(), " waits ", finding.description(), ", but the program on ",
-                finding.name(finding.ending), " ended over ", settings.exit_grace,
+  if (!status.ending.empty() && ending_for.count() > settings.exit_grace) {
+    return text(name_self(), " waits ", status.description(), ", but the program on ",
+                status.name(status.ending), " ended over ", settings.exit_grace,
                 " s ago. If its threads or exit handlers will make the call, raise "
                 "MPIJAX_EXIT_GRACE.");
   }
@@ -184,19 +206,22 @@ std::optional<std::string> Watched::judge(const Finding& finding, Clock::time_po
     return text(name_self(), " timed out after ", where,
                 ". Its last operations:", journal::recent());
   }
-  if (joining && waited >= kLongJoin && !std::exchange(reported, true)) {
+  if (joining && waited >= kJoinWarnSeconds && !std::exchange(reported, true)) {
     say(name_self(), " has waited ", where,
         ", for the other ranks to start mpijax too. If only some ranks use it, set "
-        "MPIJAX_AUTO_INIT=0 and call mpijax.init(comm) on those. It goes on waiting.");
+        "MPIJAX_AUTO_INIT=0 and call mpijax.init(comm) on those ranks. This rank is still "
+        "waiting.");
   } else if (waited >= settings.warn_after && !std::exchange(reported, true)) {
     say(name_self(), " has waited ", where,
-        ". It goes on waiting; MPIJAX_TIMEOUT=<seconds> makes this an error.");
+        ". This rank is still waiting; set MPIJAX_TIMEOUT=<seconds> to make a long wait an error.");
   }
   return {};
 }
 
 class Watchdog {
  public:
+  // Monitors the call in progress on the host. A new call, or a new wait within the call, restarts
+  // the timer.
   void watch_host() {
     const auto now = Clock::now();
     const std::uint64_t serial = journal::state.serial, waits = journal::state.waits;
@@ -205,32 +230,34 @@ class Watchdog {
       host_ = {.serial = serial, .waits = waits, .since = now};
       stopped_at_.reset();
     } else if (stopped_at_) {
-      if (now - *stopped_at_ > kGrace) end_job();
-    } else if (now - host_.since >= kStuck) {
+      if (now - *stopped_at_ > kStopGrace) end_job();
+    } else if (now - host_.since >= kExamineAfter) {
       examine_host(now);
     }
   }
 
-  // NCCL's calls wait after their handlers have returned.
+  // Monitors the oldest running NCCL call, which waits on the stream after its handler has
+  // returned.
   void watch_stream() {
     const auto call = gpu::poll_nccl();
     if (!call) return;
     const auto now = Clock::now();
     if (call->serial != stream_.serial) stream_ = {.serial = call->serial, .since = now};
-    if (now - stream_.since < kStuck) return;
-    if (const auto reason = stream_.judge(Finding(stream_.ticks++, &*call), now, true))
+    if (now - stream_.since < kExamineAfter) return;
+    if (const auto reason = stream_.reason_to_stop(WaitStatus(stream_.ticks++, &*call), now, true))
       gpu::abort_nccl(call->serial, *reason);
   }
 
  private:
   void examine_host(Clock::time_point now) {
-    const Finding finding(host_.ticks);
-    // Ticks rather than the clock, so that time in which the job was suspended does not count.
-    const double watched = Seconds(kStuck + kTick * host_.ticks++).count();
-    auto reason = journal::state.on_gpu ? std::nullopt : deadlock::check(finding.blockage(watched));
-    // The others in a deadlock raise, and may then come to recover too.
-    if (!reason || finding.is_recovering)
-      reason = host_.judge(finding, now, !journal::state.awaits_stream);
+    const WaitStatus status(host_.ticks);
+    // Count ticks instead of reading the clock, to exclude time in which the job was suspended.
+    const double watched = Seconds(kExamineAfter + kTick * host_.ticks++).count();
+    auto reason = journal::state.on_gpu ? std::nullopt : deadlock::check(status.blockage(watched));
+    // Do not stop recover() for a deadlock: the other ranks in the deadlock raise, and may then
+    // call recover() too.
+    if (!reason || status.is_recovering)
+      reason = host_.reason_to_stop(status, now, !journal::state.awaits_stream);
     if (!reason) return;
     stopped_at_ = now;
     journal::stop(host_.serial, reason_ = *reason);
@@ -241,8 +268,9 @@ class Watchdog {
     shutdown::give_up(is_interrupted() ? 128 + SIGINT : 1);
   }
 
-  Watched host_, stream_;
-  std::optional<Clock::time_point> stopped_at_;  // the host's call, and why
+  WaitTimer host_, stream_;
+  // When the host's call was stopped; `reason_` says why.
+  std::optional<Clock::time_point> stopped_at_;
   std::string reason_;
 };
 

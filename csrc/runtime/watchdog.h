@@ -1,22 +1,25 @@
-// A thread that watches the call in progress, so that a wait is never silent. It reports a long
-// one, and stops one that has timed out, was interrupted, is in a deadlock, or waits for a rank
-// that is gone or out of step. A call that cannot be stopped, because it is inside MPI, ends the
-// job.
+// The watchdog is a thread that monitors the call in progress, so that a rank never hangs silently.
+//
+// It warns about a long wait. It stops a call that has timed out, was interrupted, is in a
+// deadlock, or waits for a rank that has exited or is out of step. If the call cannot be stopped
+// because it is blocked inside MPI, the watchdog ends the job.
 #pragma once
 
 namespace mpijax::watchdog {
 
+// Starts the thread, unless it is already running.
 void start();
 
-// While set, a wait is reported early, with advice for ranks that do not all start mpijax.
+// Marks the start-up phase, in which ranks wait for each other to start mpijax. A wait in this
+// phase is reported early, with advice for jobs in which only some ranks use mpijax.
 void set_joining(bool joining);
 
-// Python's handler for Ctrl-C only sets a flag, which nobody reads while the main thread waits for
-// a call. This puts one in front of it that stops the call in progress if it is stuck. Later calls
-// go on, since they may be saving a checkpoint.
+// Installs a SIGINT handler that stops the call in progress if it is stuck, and then runs Python's
+// handler. Python's handler only sets a flag, which the main thread cannot read while it waits for
+// a call. Later calls are not stopped, because they may be saving a checkpoint.
 void hook_ctrl_c();
 
-// While set, any call that is stuck is stopped.
+// While `interrupted` is set, the watchdog stops any call that is stuck.
 void set_interrupted(bool interrupted);
 
 }  // namespace mpijax::watchdog

@@ -1,3 +1,4 @@
+// The wrapper that keeps means and half-precision reductions correct over several folds.
 #include <algorithm>
 
 #include "base/buffer.h"
@@ -7,16 +8,20 @@
 namespace mpijax {
 namespace {
 
-bool in_parts(const Leaf& leaf) { return leaf.kernel && leaf.kernel->partial; }
+bool has_partial_kernel(const Leaf& leaf) { return leaf.kernel && leaf.kernel->partial; }
 
+// A Conversion (see wrapper.h) that replaces each kernel by its `partial`, and widens the data if
+// the partial results have a wider type. `finish` converts the partial results to final results.
 class Partials {
  public:
-  static bool is_needed(const Collective& c) { return std::ranges::any_of(c.leaves, in_parts); }
+  static bool is_needed(const Collective& c) {
+    return std::ranges::any_of(c.leaves, has_partial_kernel);
+  }
 
   explicit Partials(const Collective& c)
       : leaves(c.leaves.begin(), c.leaves.end()), originals_(c.leaves) {
     for (Leaf& leaf : leaves) {
-      if (!in_parts(leaf)) continue;
+      if (!has_partial_kernel(leaf)) continue;
       const Kernel& kernel = *leaf.kernel;
       leaf.kernel = kernel.partial;
       if (!kernel.widen) continue;
@@ -32,7 +37,7 @@ class Partials {
   void finish(int size) const {
     for (std::size_t i = 0; i < leaves.size(); ++i) {
       const Leaf& leaf = originals_[i];
-      if (!in_parts(leaf)) continue;
+      if (!has_partial_kernel(leaf)) continue;
       leaf.kernel->finish(leaf.out, leaves[i].out, size, leaf.row_bytes / leaf.kernel->width);
     }
   }

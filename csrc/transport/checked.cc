@@ -1,3 +1,5 @@
+// The wrapper that detects ranks making different calls, for transports that do not detect that
+// themselves.
 #include <algorithm>
 #include <array>
 
@@ -11,7 +13,8 @@
 namespace mpijax {
 namespace {
 
-// Finds the largest of the ranks' signatures, and the complement of the smallest.
+// A non-blocking check that all ranks have the same call signature. One maximum over the signature
+// and its complement yields both the largest and the smallest signature.
 class Comparison {
  public:
   Comparison(const Call& call, mpi::Handle comm) {
@@ -20,7 +23,8 @@ class Comparison {
     mpi::Iallreduce(mpi::constants.in_place, extremes_->data(), 2, mpi::constants.int64,
                     mpi::constants.max, comm, pending_.add());
   }
-  // A collective cannot be cancelled, so one that is given up keeps its memory.
+  // MPI cannot cancel a collective and may still write to its buffer, so an unfinished comparison
+  // leaks the buffer on purpose.
   ~Comparison() {
     if (!is_done_) static_cast<void>(extremes_.release());
   }
@@ -35,17 +39,18 @@ class Comparison {
   bool is_done_ = false;
 };
 
+// A started collective that finishes only after the comparison of the calls has succeeded.
 class CheckedWork : public Work {
  public:
   CheckedWork(Transport& inner, const Collective& c, mpi::Handle comm)
       : call_(*c.call), comparison_(call_, comm), work_(inner.start(c)) {}
 
-  // The comparison comes first, since after a mismatch the work may never finish.
+  // Tests the comparison first, because after a mismatch the collective may never finish.
   bool test() override {
     if (!comparison_.test()) return false;
     if (comparison_.calls_differ()) {
-      throw Error("mismatch: the ranks started different calls. This one started ", call_.what,
-                  " at ", call_.site);
+      throw Error("mismatch: the ranks started different calls. This rank started ", call_.what,
+                  " at ", call_.site, ". All ranks must make the same calls in the same order.");
     }
     return work_->test();
   }
@@ -61,7 +66,7 @@ class Checked : public Wrapper {
   Checked(TransportPtr inner, Group group) : Wrapper(std::move(inner)), group_(group) {}
 
   void run(const Collective& c) override {
-    // Waiting here rather than inside MPI lets the watchdog stop the call.
+    // Poll here instead of blocking inside MPI, so that the watchdog can stop the call.
     Comparison comparison(*c.call, group_.comm);
     for (Wait wait(Wait::kForMessage); !comparison.test();) wait.pause();
     if (comparison.calls_differ()) report(*c.call);
@@ -69,6 +74,8 @@ class Checked : public Wrapper {
   }
 
  private:
+  // Gathers every rank's description of its call, and throws the mismatch error. Descriptions are
+  // shortened in large groups to keep the total near 16 MiB.
   [[noreturn]] void report(const Call& call) const {
     const std::size_t bytes = std::clamp<std::size_t>((16 << 20) / group_.size, 512, kAccountBytes);
     std::vector<std::byte> all(bytes * group_.size);

@@ -1,3 +1,4 @@
+// Implements Exchange by polling shared-memory mailboxes and MPI transfers in one loop.
 #include "transport/exchange.h"
 
 #include <list>
@@ -16,6 +17,8 @@ using shm::Message;
 
 namespace {
 
+// Polls every transfer, tells the watchdog which peer is awaited, and returns whether all transfers
+// have finished.
 bool test_all(std::list<Transfer>& transfers) {
   bool finished = true;
   for (Transfer& transfer : transfers) {
@@ -29,12 +32,12 @@ bool test_all(std::list<Transfer>& transfers) {
 
 Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.comm, 0, group.rank) {
   for (int rank = 0; rank < group.size; ++rank) {
-    const bool is_here = nodes[rank] == nodes[group.rank];
-    local_ranks_.push_back(is_here ? static_cast<int>(neighbours_.size()) : kNobody);
-    if (is_here) neighbours_.push_back(rank);
+    const bool is_local = nodes[rank] == nodes[group.rank];
+    local_ranks_.push_back(is_local ? static_cast<int>(group_ranks_.size()) : kNobody);
+    if (is_local) group_ranks_.push_back(rank);
   }
   const mpi::OwnedComm comm(group.comm, nodes[group.rank], group.rank);
-  const Group node{comm.get(), local_ranks_[group.rank], static_cast<int>(neighbours_.size())};
+  const Group node{comm.get(), local_ranks_[group.rank], static_cast<int>(group_ranks_.size())};
   if (node.size > 1) segment_ = shm::Segment::share(node, shm::Mailboxes::kBytesPerRank);
   if (!segment_) return;
   segment_->close_file();
@@ -42,25 +45,28 @@ Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.com
 }
 
 TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receives) {
-  const auto is_near = [&](const Message& message) {
+  const auto uses_mailbox = [&](const Message& message) {
     return settings.shm && mailboxes_ && local_ranks_[message.peer] != kNobody &&
            message.span.bytes < kSingleCopyBytes;
   };
-  const auto holder = [&](const Message& message) {
+  // A send waits for the rank that has yet to read the next mailbox slot, which may be the receiver
+  // of an earlier message.
+  const auto blocking_rank = [&](const Message& message) {
     const int local_rank = mailboxes_->holder();
-    return local_rank < 0 ? message.peer : neighbours_[local_rank];
+    return local_rank < 0 ? message.peer : group_ranks_[local_rank];
   };
   std::list<Transfer> incoming, outgoing;
-  for (Message& p : receives) {
-    // A polled receive is the faster kind, but there can be only one.
+  for (Message& message : receives) {
+    // A polled receive is faster, but only one can be active at a time.
     const auto mode = receives.size() == 1 ? Transfer::kPolledReceive : Transfer::kReceive;
-    if (!is_near(p))
-      incoming.emplace_back(mode, comm_.get(), std::span(&p.span, 1), mpi::Envelope{p.peer, 0, 0});
+    if (!uses_mailbox(message))
+      incoming.emplace_back(mode, comm_.get(), std::span(&message.span, 1),
+                            mpi::Envelope{message.peer, 0, 0});
   }
-  for (Message& p : sends) {
-    if (!is_near(p))
-      outgoing.emplace_back(Transfer::kSend, comm_.get(), std::span(&p.span, 1),
-                            mpi::Envelope{p.peer, 0, 0});
+  for (Message& message : sends) {
+    if (!uses_mailbox(message))
+      outgoing.emplace_back(Transfer::kSend, comm_.get(), std::span(&message.span, 1),
+                            mpi::Envelope{message.peer, 0, 0});
   }
   const bool uses_mpi = !incoming.empty() || !outgoing.empty();
   const auto reason = uses_mpi ? Wait::kForMessage : Wait::kForMemory;
@@ -68,26 +74,29 @@ TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receive
   for (std::optional<Wait> wait(std::in_place, reason);;) {
     bool moved = false, finished = true;
     for (Message& message : sends) {
-      if (message.finished || !is_near(message)) continue;
+      if (message.finished || !uses_mailbox(message)) continue;
       moved |= mailboxes_->send(local_ranks_[message.peer], message);
       finished &= message.finished;
-      if (!message.finished) journal::await(holder(message));
+      if (!message.finished) journal::await(blocking_rank(message));
     }
     finished &= test_all(outgoing);
     for (Message& message : receives) {
-      if (message.finished || !is_near(message)) continue;
+      if (message.finished || !uses_mailbox(message)) continue;
       moved |= mailboxes_->receive(local_ranks_[message.peer], message);
       finished &= message.finished;
       if (!message.finished) journal::await(message.peer);
     }
     finished &= test_all(incoming);
     if (finished) break;
+    // After any progress, restart the wait so that it spins again instead of sleeping.
     moved ? void(wait.emplace(reason)) : wait->pause();
   }
   try {
     for (const Transfer& transfer : incoming) transfer.checked();
   } catch (const RecoverableError&) {
-    throw Error("mismatch: the sender made another call, of another size");
+    throw Error(
+        "mismatch: the sender made another call, whose message has a different size. Peers "
+        "must make the same calls in the same order, with the same shapes and dtypes.");
   }
   return uses_mpi ? TransportKind::kMpi : TransportKind::kShm;
 }

@@ -1,3 +1,4 @@
+// Blocking exchanges of messages between pairs of ranks, for shifts, halos and XLA's permutations.
 #pragma once
 
 #include <memory>
@@ -13,24 +14,29 @@
 
 namespace mpijax {
 
-// From this size on, MPI moves a block within a node faster: it copies once, through the kernel.
+// From this size on, MPI moves a block within a node faster than our shared memory does, because
+// MPI copies the block only once, through the kernel.
 inline constexpr std::size_t kSingleCopyBytes = 4 << 20;
 
-// Sends and receives that only their two ends take part in: through shared memory within a node,
-// and as MPI messages otherwise. Both ends must make them in the same order.
+// An Exchange runs sends and receives that involve only their two ends. Messages go through shared
+// memory within a node, and through MPI otherwise.
+//
+// Both ends must make their exchanges in the same order. The caller owns the buffers, which are
+// needed only until `run` returns.
 class Exchange {
  public:
-  // Collective.
+  // Construction is collective over `group`. `nodes` holds the node of each rank.
   Exchange(Group group, const std::vector<int>& nodes);
 
-  // All at once, so it cannot deadlock. A peer is a rank of the group, and is in each list at most
-  // once. Gives the name of the transport.
+  // Runs all sends and receives concurrently, so that their order in the lists cannot cause a
+  // deadlock. A peer is a rank of the group, and appears at most once in each list. Returns kMpi if
+  // any message went through MPI, and kShm otherwise.
   TransportKind run(std::span<shm::Message> sends, std::span<shm::Message> receives);
 
  private:
-  mpi::OwnedComm comm_;           // on which no message of the program's can be
-  std::vector<int> local_ranks_;  // by rank; kNobody on other nodes
-  std::vector<int> neighbours_;   // by local rank
+  mpi::OwnedComm comm_;           // Private, so the program's messages cannot match ours.
+  std::vector<int> local_ranks_;  // Indexed by group rank; kNobody for other nodes.
+  std::vector<int> group_ranks_;  // Indexed by local rank.
   std::unique_ptr<shm::Segment> segment_;
   std::optional<shm::Mailboxes> mailboxes_;
 };

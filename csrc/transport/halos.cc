@@ -1,3 +1,4 @@
+// Implements the halo exchange: packs the faces of a block, exchanges them, and unpacks them.
 #include "transport/halos.h"
 
 #include "base/collective.h"
@@ -6,11 +7,13 @@ namespace mpijax {
 namespace {
 
 enum Side { kBelow, kAbove };
-enum Layer { kGhost, kEdge };  // the edge is the outermost part of a rank's own cells
+enum Layer { kGhost, kEdge };  // The edge is the outermost layer of a rank's own cells.
 
-constexpr std::size_t kAlignment = 16;  // of a field's part of a message, for adding in place
+// Each field's part of a message is aligned, so that the adjoint can add to it in place.
+constexpr std::size_t kAlignment = 16;
 
-// The cells of one field that cross one side of the block.
+// The cells of one field that are sent or received across one side of the block. The cells are
+// visited in runs that are contiguous in memory.
 class Face {
  public:
   Face(const Field& field, std::span<const HaloAxis> axes, std::size_t axis, int side, Layer layer)
@@ -43,13 +46,16 @@ class Face {
   }
 
  private:
-  // Across the last axis a run is one number, for which a call of memcpy would take the most time.
+  // On a face across the last axis, a run is a single number. Constant sizes let the compiler
+  // inline the copy, where calling memcpy would take most of the time.
   static void copy_run(std::byte* to, const std::byte* from, std::size_t bytes) {
     bytes == 4   ? copy_bytes(to, from, 4)
     : bytes == 8 ? copy_bytes(to, from, 8)
                  : copy_bytes(to, from, bytes);
   }
 
+  // Returns the face's index range along axis `i`. The range includes the ghost cells of earlier
+  // axes on the sides that have a neighbour.
   Rows range(std::size_t i) const {
     const std::size_t length = field_.lengths[i], width = axes_[i].width;
     if (i == axis_) {
@@ -67,7 +73,8 @@ class Face {
     if (bytes() != 0) visit_runs(0, 0, range(axes_.size() - 1), visit);
   }
 
-  // `outer` is the flat index along the axes before `i`.
+  // Recurses over the axes from `i` on. `outer` is the flat index along the axes before `i`, and
+  // `last` is the range along the last axis.
   template <class Visit>
   void visit_runs(std::size_t i, std::size_t outer, Rows last, const Visit& visit) const {
     const std::size_t cell = field_.cell_bytes, row = field_.lengths.back() * cell;
@@ -114,7 +121,7 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
   grow(outgoing_, 2 * face_bytes);
   grow(incoming_, 2 * face_bytes);
 
-  // Calls visit(face, its field, its side, its place in a message).
+  // Calls visit(face, field, side, offset in the message) on each side that has a neighbour.
   const auto for_each_face = [&](Layer layer, auto visit) {
     for (const int side : {kBelow, kAbove}) {
       if (along.neighbours[side] == kNobody) continue;
@@ -133,7 +140,7 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
                   if (c.is_adjoint) face.zero(c.device);
                 });
   c.device.finish_copies();
-  trade(c, along, face_bytes);
+  exchange_faces(c, along, face_bytes);
   for_each_face(c.is_adjoint ? kEdge : kGhost,
                 [&](const Face& face, const Field& field, int side, std::size_t offset) {
                   std::byte* const arrived = incoming_.data() + (1 - side) * face_bytes + offset;
@@ -149,8 +156,9 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
   c.device.finish_copies();
 }
 
-void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes) {
+void Halos::exchange_faces(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes) {
   const auto [below, above] = axis.neighbours;
+  // On a periodic axis with a single rank, the rank is its own neighbour.
   if (below == rank_) return outgoing_.swap(incoming_);
   shm::Message sends[2], receives[2];
   std::size_t count = 0;
@@ -161,6 +169,7 @@ void Halos::trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_byte
     traffic_.bytes_sent += bytes;
   };
   if (below == above) {
+    // Exchange allows one message per peer, so both faces travel together.
     add(below, 0, 0, 2 * face_bytes);
   } else {
     add(below, 0, face_bytes, face_bytes);

@@ -1,4 +1,5 @@
-// Fills the ghost cells of blocks of a grid, waiting for the neighbours only.
+// Halo exchange: fills the ghost cells of each rank's block of a grid. A rank waits only for its
+// neighbours in the grid.
 #pragma once
 
 #include <optional>
@@ -12,16 +13,18 @@
 
 namespace mpijax {
 
+// One axis of the grid, with ghost layers that are `width` cells thick.
 struct HaloAxis {
-  int neighbours[2];  // below and above; kNobody at an open end
+  int neighbours[2];  // The ranks below and above; kNobody at an open end.
   std::size_t width;
 };
 
+// One array that holds this rank's block, and is updated in place.
 struct Field {
   std::byte* data;
-  std::span<const std::int64_t> lengths;  // along the grid's axes, with the ghost cells
+  std::span<const std::int64_t> lengths;  // Along the grid's axes, including the ghost cells.
   std::size_t cell_bytes;
-  const Kernel* sum;  // for the adjoint
+  const Kernel* sum;  // The kernel that adds cells, for the adjoint only.
 };
 
 struct HaloCall {
@@ -29,18 +32,21 @@ struct HaloCall {
   const Device& device;
   std::span<const HaloAxis> axes;
   std::span<const Field> fields;
-  // Adds the ghost cells to the cells that they are copies of, and sets them to zero.
+  // The adjoint adds each ghost cell to the cell that it mirrors, and zeroes the ghost cell.
   bool is_adjoint;
 };
 
-// The axes take sequence. Each passes on the ghost cells that earlier ones have filled, which
-// brings the corners along: a rank sends two messages for each axis, not one for each of 3^d - 1
-// neighbours.
+// Halos runs the halo exchanges of one communicator, and owns their message buffers.
+//
+// The axes are exchanged one after another. Each axis also sends the ghost cells that earlier axes
+// have filled, which fills the corners. A rank therefore sends two messages per axis instead of one
+// to each of its 3^d - 1 neighbours. Neighbours must make their exchanges in the same order.
 class Halos {
  public:
-  // Collective.
+  // Construction is collective over `group`.
   Halos(Group group, const std::vector<int>& nodes);
 
+  // What one exchange sent, for the log and the profile.
   struct Traffic {
     std::optional<TransportKind> transport;  // Empty if no other rank was involved.
     std::size_t bytes_sent = 0;
@@ -49,11 +55,13 @@ class Halos {
 
  private:
   void run_axis(const HaloCall& c, std::size_t axis);
-  void trade(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes);
+  void exchange_faces(const HaloCall& c, const HaloAxis& axis, std::size_t face_bytes);
 
   int rank_;
   Exchange exchange_;
-  // Two faces each: those going down and up, and those that were sent down and up to this rank.
+  // `outgoing_` and `incoming_` hold two faces each: first the face that travels down the axis,
+  // then the face that travels up. `addend_` holds this rank's cells while the adjoint adds to
+  // them.
   std::vector<std::byte> outgoing_, incoming_, addend_;
   Traffic traffic_;
 };

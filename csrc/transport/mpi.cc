@@ -1,3 +1,5 @@
+// The transport that maps each collective to MPI's collectives. Data that is too large for MPI's
+// int counts is split into several calls or described by derived datatypes.
 #include <deque>
 #include <optional>
 
@@ -12,11 +14,13 @@ namespace {
 
 using mpi::constants;
 
+// Returns the bytes of the given rows of an array.
 Span block(const std::byte* base, Rows rows, std::size_t row_bytes) {
   return {const_cast<std::byte*>(base) + rows.first * row_bytes, rows.count * row_bytes};
 }
 
-// The counts and displacements of a "v" call, in bytes.
+// The counts and displacements of a call such as MPI_Alltoallv. They are in bytes, or in elements
+// if `row_bytes` is given as a number of elements.
 struct Layout {
   Layout(std::span<const Rows> blocks, std::size_t row_bytes) {
     for (const Rows& rows : blocks) {
@@ -27,7 +31,8 @@ struct Layout {
   std::vector<int> counts, offsets;
 };
 
-// The counts and datatypes of MPI_Alltoallw, which alone takes displacements of any size.
+// The counts and datatypes for MPI_Alltoallw. The datatypes carry the displacements, so this is the
+// only collective that can address blocks at any offset.
 struct WideLayout {
   WideLayout(const std::byte* base, std::span<const Rows> blocks, std::size_t row_bytes) {
     for (const Rows& rows : blocks) {
@@ -37,6 +42,7 @@ struct WideLayout {
       narrow_types.push_back(static_cast<std::uint32_t>(message.type.bits));
     }
   }
+  // Returns the array of datatypes, in the handle width of the loaded MPI library.
   const void* types() const {
     return constants.wide_handles ? static_cast<const void*>(wide_types.data())
                                   : narrow_types.data();
@@ -47,16 +53,18 @@ struct WideLayout {
   std::vector<std::uint32_t> narrow_types;
 };
 
-// Calls visit(data, count) for pieces of the result that an int can count.
+// Calls visit(data, count) for consecutive pieces of the leaf's output, each small enough for an
+// int count.
 template <class Visit>
 void for_each_piece(const Leaf& leaf, Visit visit) {
   for (std::size_t done = 0; done < leaf.row_bytes; done += settings.count_limit)
     visit(leaf.out + done, static_cast<int>(std::min(settings.count_limit, leaf.row_bytes - done)));
 }
 
-class Started : public Work {
+// A non-blocking allreduce, reduce or bcast, which works in place on each leaf's output.
+class MpiWork : public Work {
  public:
-  Started(const Collective& c, mpi::Handle comm, int rank) {
+  MpiWork(const Collective& c, mpi::Handle comm, int rank) {
     in_flight_.start(c.row_bytes());
     for (const Leaf& leaf : c.leaves) {
       if (c.kind == Kind::kBcast) {
@@ -98,7 +106,9 @@ class MpiTransport : public Transport {
 
   void run(const Collective& c) override {
     if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);
-    if (c.kind == Kind::kShift) reversed();  // so that only the first one waits for all ranks
+    // Creating the reversed communicator is collective. Do it in the first shift, even an empty
+    // shift, so that no later shift waits for all ranks.
+    if (c.kind == Kind::kShift) reversed();
     for (const Leaf& leaf : c.leaves) {
       if (leaf.row_bytes == 0 || c.longest == 0) continue;
       if (c.kind == Kind::kReduceScatter) {
@@ -122,11 +132,11 @@ class MpiTransport : public Transport {
   WorkPtr start(const Collective& c) override {
     if (c.kind != Kind::kAllreduce && c.kind != Kind::kReduce && c.kind != Kind::kBcast)
       return Transport::start(c);
-    return std::make_unique<Started>(c, comm_, rank_);
+    return std::make_unique<MpiWork>(c, comm_, rank_);
   }
 
  private:
-  // Whether a block of this size from every rank can be addressed by an int.
+  // Returns whether an int can address one block of this size from every rank.
   bool fits(std::size_t bytes) const { return bytes <= settings.count_limit / size_; }
 
   void reduce(const Collective& c, const Leaf& leaf) {
@@ -150,7 +160,8 @@ class MpiTransport : public Transport {
   void reduce_scatter(const Collective& c, const Leaf& leaf) {
     const mpi::Reduction r = mpi::reduction(*leaf.kernel);
     const std::size_t row_count = leaf.row_bytes / leaf.kernel->width;
-    // When only latency counts, an allreduce takes half the rounds of a reduce and a scatter.
+    // For tiny arrays only latency matters, and an allreduce takes half as many rounds as a reduce
+    // followed by a scatter.
     alignas(64) std::byte all[512];
     if (memory_ == Memory::kHost && c.in_rows * leaf.row_bytes <= sizeof all) {
       mpi::Allreduce(leaf.in, all, static_cast<int>(c.in_rows * row_count), r.type, r.op, comm_);
@@ -165,6 +176,7 @@ class MpiTransport : public Transport {
       const auto count = static_cast<int>(c.longest * row_count);
       return mpi::Reduce_scatter_block(leaf.in, leaf.out, count, r.type, r.op, comm_);
     }
+    // The blocks are too large for int counts, so reduce each block to its owner separately.
     for (int root = 0; root < size_; ++root) {
       const Span part = block(leaf.in, c.sent[root], leaf.row_bytes);
       mpi::for_each_chunk(*leaf.kernel, part.bytes, [&](std::size_t offset, int count) {
@@ -180,7 +192,8 @@ class MpiTransport : public Transport {
     });
   }
 
-  // On the private communicator, where no wildcard receive can take the message.
+  // Sends on the private reversed communicator, where a wildcard receive of the program cannot take
+  // the message.
   void shift(const Collective& c, const Leaf& leaf) {
     const auto peer = [&](int rank) {
       return rank == kNobody ? constants.proc_null : size_ - 1 - rank;
@@ -194,6 +207,7 @@ class MpiTransport : public Transport {
     }
   }
 
+  // Runs an allgather, alltoall, gather or scatter whose blocks all have the same size.
   void move_even(const Collective& c, const Leaf& leaf) {
     const auto count = static_cast<int>(c.longest * leaf.row_bytes);
     const mpi::Handle byte = constants.byte;
@@ -206,10 +220,11 @@ class MpiTransport : public Transport {
     }
   }
 
+  // Runs an allgather, alltoall, gather or scatter whose blocks differ in size.
   void move_ragged(const Collective& c, const Leaf& leaf) {
     const Layout sent(c.sent, leaf.row_bytes), received(c.received, leaf.row_bytes);
     const mpi::Handle byte = constants.byte;
-    // Empty arrays may share an address, which MPICH takes for aliased buffers.
+    // Empty arrays may share an address, which MPICH rejects as aliased buffers.
     std::byte unused[2];
     const std::byte* const in = c.in_rows ? leaf.in : &unused[0];
     std::byte* const out = c.out_rows ? leaf.out : &unused[1];
@@ -228,6 +243,7 @@ class MpiTransport : public Transport {
     }
   }
 
+  // Runs an allgather, alltoall, gather or scatter that is too large for int displacements.
   void move_large(const Collective& c, const Leaf& leaf) {
     std::byte unused[2];
     const std::byte* const in = c.in_rows ? leaf.in : &unused[0];
@@ -238,6 +254,8 @@ class MpiTransport : public Transport {
                    zeros.data(), received.types(), comm_);
   }
 
+  // Returns a private communicator with the ranks in reverse order, for reverse scans and for
+  // shifts. The first call is collective.
   mpi::Handle reversed() {
     if (!reversed_) reversed_.emplace(comm_, 0, size_ - rank_);
     return reversed_->get();

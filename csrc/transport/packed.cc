@@ -1,3 +1,4 @@
+// The wrapper that packs the small leaves of a pytree into one buffer.
 #include <algorithm>
 
 #include "base/buffer.h"
@@ -7,10 +8,11 @@
 namespace mpijax {
 namespace {
 
-// Above this size, copying a block twice costs more than a message of its own.
+// Above this size, packing and unpacking a block costs more than sending it separately.
 constexpr std::size_t kSmallBlock = 32 << 10;
 
-// The small leaves of each kernel become one. Its row i is row i of each of them, end to end.
+// A Conversion (see wrapper.h) that packs the small leaves that share a kernel into one leaf. Row i
+// of the packed leaf is the concatenation of row i of each member.
 class Packs {
  public:
   static bool is_needed(const Collective& c) { return c.leaves.size() > 1; }
@@ -50,6 +52,7 @@ class Packs {
     std::byte* out = nullptr;
   };
 
+  // Allocates the pack's buffer, copies the members' input into it, and returns the packed leaf.
   static Leaf fill(Pack& pack, const Collective& c) {
     const std::size_t row_bytes = c.row_bytes();
     const std::size_t out_start = in_place(c.kind) ? 0 : round_up(c.in_rows * row_bytes + 1, 64);

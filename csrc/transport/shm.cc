@@ -1,3 +1,4 @@
+// Adapts the shared-memory collectives in shm/ to the Transport interface.
 #include "shm/collectives.h"
 #include "shm/segment.h"
 #include "transport/transports.h"
@@ -5,8 +6,8 @@
 namespace mpijax {
 namespace {
 
-// Beyond this, a slot no longer holds the widest record for each other rank.
-constexpr int kMostRanks = 1024;
+// With more ranks, a slot cannot hold one record of the widest type for each other rank.
+constexpr int kMaxRanks = 1024;
 
 class ShmTransport : public Transport {
  public:
@@ -24,7 +25,7 @@ class ShmTransport : public Transport {
 }  // namespace
 
 TransportPtr make_shm(Group group, std::vector<int> labels) {
-  if (group.size > kMostRanks) return nullptr;
+  if (group.size > kMaxRanks) return nullptr;
   auto segment = shm::Segment::share(group, shm::Steps::kBytesPerRank);
   if (!segment) return nullptr;
   segment->close_file();

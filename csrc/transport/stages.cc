@@ -1,7 +1,9 @@
+// Implements the queue of started multi-stage collectives.
 #include "transport/stages.h"
 
 namespace mpijax {
 
+// The Work for one queued collective. Testing it also advances the collectives ahead of it.
 class StageQueue::Ticket : public Work {
  public:
   Ticket(std::shared_ptr<StageQueue> queue, std::uint64_t number)

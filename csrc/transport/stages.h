@@ -1,4 +1,5 @@
-// A collective that is made of others, which may run at once or be started.
+// Collectives that consist of a sequence of other collectives. The same sequence can run blocking
+// or be started without waiting.
 #pragma once
 
 #include <array>
@@ -11,11 +12,12 @@
 namespace mpijax {
 
 struct Stage {
-  Transport* transport;  // null if this rank sits the stage out
+  Transport* transport;  // Null if this rank has no part in the stage.
   Collective collective;
 };
 
-// It cannot move, since its stages may point to `results`.
+// The stages of one collective. This type cannot be copied or moved, because the stages may point
+// into `results`.
 struct Stages {
   Stages() = default;
   Stages(const Stages&) = delete;
@@ -30,17 +32,21 @@ struct Stages {
   std::array<Stage, 3> list;
 };
 
-// Started collectives, one after another. MPI pairs them by their order on each communicator, which
-// would differ between ranks if a stage began whenever its own predecessor was done.
+// A StageQueue runs started collectives strictly one after another, and owns their stages.
+//
+// MPI matches collectives by their order on each communicator. If each stage began as soon as the
+// previous stage of its own collective finished, that order could differ between ranks.
 class StageQueue : public std::enable_shared_from_this<StageQueue> {
  public:
-  // The stages' transports must live as long as the queue.
+  // Appends a collective to the queue. The returned Work keeps the queue alive, and the stages'
+  // transports must live as long as the queue.
   WorkPtr start(std::unique_ptr<const Stages> stages);
 
  private:
   class Ticket;
 
-  // Moves the oldest ones along, and gives how many have finished so far.
+  // Makes progress on the oldest collectives, and returns how many have finished in total. After a
+  // failure, every call rethrows that failure.
   std::uint64_t advance();
 
   std::deque<std::unique_ptr<const Stages>> waiting_;

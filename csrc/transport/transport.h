@@ -1,3 +1,4 @@
+// The interface that every transport implements.
 #pragma once
 
 #include <memory>
@@ -28,24 +29,31 @@ constexpr const char* transport_name(TransportKind kind) {
   return "unknown";
 }
 
-// A collective that has been started.
+// A handle to a collective that was started without waiting.
 class Work {
  public:
   virtual ~Work() = default;
-  // Moves it along, and says whether the results are in place.
+  // Makes progress without blocking, and returns whether the results are in place.
   virtual bool test() = 0;
 };
 
 using WorkPtr = std::unique_ptr<Work>;
 
+// A Transport runs the collectives of one group of ranks.
+//
+// All ranks of the group must make the same calls in the same order, and a transport is not
+// thread-safe. The caller owns the buffers that a Collective points to.
 class Transport {
  public:
   virtual ~Transport() = default;
+  // Runs the collective. On the host, the results are in place when this returns. A GPU transport
+  // may only queue the work on the stream.
   virtual void run(const Collective& collective) = 0;
-  // Like `run`, without waiting. The collective and all that it points to must outlive the work.
+  // Starts the collective and returns without waiting. The caller must keep the collective, and
+  // everything it points to, alive as long as the returned Work.
   virtual WorkPtr start(const Collective&) {
-    throw RecoverableError("the ", name(),
-                           " transport cannot start this call without waiting for it");
+    throw RecoverableError(
+        "the ", name(), " transport has no non-blocking form of this call; use the blocking call");
   }
   virtual TransportKind kind() const = 0;
   virtual std::string name() const { return transport_name(kind()); }

@@ -1,4 +1,5 @@
-// The host transports, and the wrappers that add one property each to another transport.
+// Factories for the host transports, and for the wrappers that each add one feature to another
+// transport.
 #pragma once
 
 #include <vector>
@@ -8,34 +9,39 @@
 
 namespace mpijax {
 
-// One MPI call per leaf. It cannot take kernels that have a `partial`. It can `start` an allreduce,
-// a reduce and a bcast.
+// Returns a transport that makes one MPI call per leaf. It can `start` an allreduce, a reduce and a
+// bcast. Kernels that have a `partial` need the `accumulating` wrapper.
 TransportPtr make_mpi(Group group, Memory memory = Memory::kHost);
 
-// Joins small leaves, so that a pytree costs few messages.
+// Wraps `inner` to pack small leaves into one buffer, so that a pytree needs few messages.
 TransportPtr packed(TransportPtr inner, int size);
 
 inline TransportPtr make_packed_mpi(Group group) { return packed(make_mpi(group), group.size); }
 
-// Collective. Null on all ranks if one of them cannot get the memory. Messages call rank i of the
-// group `labels[i]`. With more than shm::Steps::kFlatSize ranks it reduces in several folds.
+// Returns the shared-memory transport for ranks on one node, or null on all ranks if any rank
+// cannot get the memory. This call is collective. Error messages refer to rank i of the group as
+// `labels[i]`. With more than shm::Steps::kFlatSize ranks the transport reduces in several folds,
+// and so needs the `accumulating` wrapper.
 TransportPtr make_shm(Group group, std::vector<int> labels);
 
-// Collective. Null on all ranks if one of them cannot get the memory. Like MPI,
-// it cannot take kernels that have a `partial`. It can `start` an allreduce.
+// Returns a transport that uses shared memory within each node and MPI between nodes, or null on
+// all ranks if any rank cannot get the memory. This call is collective. The transport can `start`
+// an allreduce. Kernels that have a `partial` need the `accumulating` wrapper.
 TransportPtr make_two_level(Group group, const std::vector<int>& nodes);
 
-// Replaces kernels by their `partial`, for transports that reduce in several folds.
+// Wraps `inner` to reduce with each kernel's `partial`. Without that, means and half-precision
+// reductions are wrong on a transport that reduces in several folds.
 TransportPtr accumulating(TransportPtr inner, int size);
 
-// Compares the ranks' calls first, at the cost of a round through MPI.
+// Wraps `inner` to check first that all ranks make the same call. The check costs one MPI allreduce
+// per blocking call.
 TransportPtr checked(TransportPtr inner, Group group);
 
-// Starts a collective and, alongside, the same comparison.
+// Starts a collective on `transport`, and checks concurrently that all ranks make the same call.
 WorkPtr start_checked(Transport& transport, const Collective& collective, Group group);
 
-// A shift waits for its two partners only, and large blocks within a node are copied once, by MPI.
-// `nodes` must outlive it.
-TransportPtr with_shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes);
+// Wraps `inner` with two fast paths: a shift waits only for its two peers, and large blocks within
+// a node go through MPI, which copies them only once. `nodes` must outlive the result.
+TransportPtr with_fast_paths(TransportPtr inner, Group group, const std::vector<int>& nodes);
 
 }  // namespace mpijax

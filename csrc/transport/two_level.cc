@@ -1,5 +1,6 @@
-// Across nodes: combine within each node through shared memory, cross the network once per node
-// from its first rank, and fan out again. Ranks may be placed on the nodes in any way.
+// The hierarchical transport for several nodes. It combines data within each node through shared
+// memory, communicates between the nodes' leaders through MPI, and distributes the result within
+// each node. A node's leader is its lowest rank. Ranks may be placed on the nodes in any order.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -12,9 +13,10 @@
 namespace mpijax {
 namespace {
 
+// Records which ranks are on which node. Ranks with equal `labels` share a node.
 struct Placement {
   Placement(const std::vector<int>& labels, int rank) {
-    std::map<int, int> numbers;  // in the order of the nodes' first ranks
+    std::map<int, int> numbers;  // Nodes are numbered in the order of their leaders.
     for (const int label : labels) {
       const int node = numbers.try_emplace(label, numbers.size()).first->second;
       members.resize(numbers.size());
@@ -23,17 +25,17 @@ struct Placement {
       node_of.push_back(node);
     }
     own_node = node_of[rank];
-    leads = local_rank_of[rank] == 0;
+    is_leader = local_rank_of[rank] == 0;
   }
-  const std::vector<int>& neighbours() const { return members[own_node]; }
+  const std::vector<int>& local_members() const { return members[own_node]; }
 
-  std::vector<int> node_of, local_rank_of;  // by rank
-  std::vector<std::vector<int>> members;    // by node
+  std::vector<int> node_of, local_rank_of;  // Indexed by rank.
+  std::vector<std::vector<int>> members;    // Indexed by node.
   int own_node;
-  bool leads;
+  bool is_leader;
 };
 
-// The leaves of a collective, moved to memory of their own.
+// Copies of a collective's leaves, whose `out` points to temporary buffers of `rows` rows.
 struct Scratch {
   Scratch(std::span<const Leaf> like, std::size_t rows) : leaves(like.begin(), like.end()) {
     for (Leaf& leaf : leaves)
@@ -43,39 +45,44 @@ struct Scratch {
   std::vector<Buffer> buffers;
 };
 
-// Leaves that take all `rows` of `out` as one.
-std::vector<Leaf> whole(std::span<const Leaf> leaves, std::size_t rows) {
+// Returns in-place leaves that treat the first `rows` rows of each `out` as a single row.
+std::vector<Leaf> as_single_rows(std::span<const Leaf> leaves, std::size_t rows) {
   std::vector<Leaf> joined;
   for (const Leaf& leaf : leaves)
     joined.push_back({leaf.out, leaf.out, rows * leaf.row_bytes, leaf.kernel});
   return joined;
 }
 
-// Each level has an MPI communicator of its own, of which there are few.
+// One level of the hierarchy: the ranks within a node, or the leaders of all nodes. Each level uses
+// up an MPI communicator, and MPI libraries allow only a limited number.
 struct Level {
   Level(Group group, int color, int rank, std::size_t size)
       : comm(group.comm, color, group.rank), members{comm.get(), rank, static_cast<int>(size)} {}
 
-  static Level within(Group group, const Placement& at) {
-    return {group, at.own_node, at.local_rank_of[group.rank], at.neighbours().size()};
+  static Level within(Group group, const Placement& placement) {
+    return {group, placement.own_node, placement.local_rank_of[group.rank],
+            placement.local_members().size()};
   }
-  static Level between(Group group, const Placement& at) {
-    return {group, at.leads ? 0 : mpi::constants.undefined, at.own_node, at.members.size()};
+  static Level between(Group group, const Placement& placement) {
+    return {group, placement.is_leader ? 0 : mpi::constants.undefined, placement.own_node,
+            placement.members.size()};
   }
 
   const mpi::OwnedComm comm;
   const Group members;
 };
 
-// The levels once more, for started calls. Within a node these go through MPI, which need not wait.
+// A second pair of levels, for non-blocking calls. These use MPI within the node too, because the
+// shared-memory collectives always block.
 struct StartedLevels : StageQueue {
-  static constexpr int kMost = 64;  // the other communicators start their calls in one level
+  // Communicators beyond this limit run their non-blocking calls on flat MPI.
+  static constexpr int kMaxInstances = 64;
   static inline std::atomic<int> count{0};
 
-  StartedLevels(Group group, const Placement& at)
-      : within(Level::within(group, at)), between(Level::between(group, at)) {
+  StartedLevels(Group group, const Placement& placement)
+      : within(Level::within(group, placement)), between(Level::between(group, placement)) {
     if (within.members.size > 1) node = make_packed_mpi(within.members);
-    if (at.leads) leaders = make_packed_mpi(between.members);
+    if (placement.is_leader) leaders = make_packed_mpi(between.members);
     ++count;
   }
   ~StartedLevels() { --count; }
@@ -84,8 +91,10 @@ struct StartedLevels : StageQueue {
   TransportPtr node, leaders;
 };
 
+// Fills in the stages of an allreduce: a reduce within the node, an allreduce between the leaders,
+// and a bcast within the node. `node` or `leaders` is null if this rank has no part in that level.
 void plan_allreduce(Stages& stages, const Collective& c, Transport* node, Transport* leaders) {
-  stages.results = whole(c.leaves, 1);
+  stages.results = as_single_rows(c.leaves, 1);
   const auto part = [&](Kind kind, std::span<const Leaf> leaves) {
     return Collective{.kind = kind, .call = c.call, .leaves = leaves};
   };
@@ -94,7 +103,8 @@ void plan_allreduce(Stages& stages, const Collective& c, Transport* node, Transp
                   {node, part(Kind::kBcast, stages.results)}}};
 }
 
-// The nodes' ranks need not be consecutive, so some kernels cannot be applied node by node.
+// Returns whether a kernel is not commutative. Such a kernel cannot be applied node by node,
+// because the ranks of a node need not be consecutive.
 bool needs_rank_order(const Collective& c) {
   return std::ranges::any_of(c.leaves,
                              [](const Leaf& l) { return l.kernel && !l.kernel->commutative; });
@@ -104,19 +114,21 @@ class TwoLevel : public Transport {
  public:
   TwoLevel(Group group, Placement placement)
       : rank_(group.rank),
-        at_(std::move(placement)),
-        between_(Level::between(group, at_)),
+        placement_(std::move(placement)),
+        between_(Level::between(group, placement_)),
         flat_(make_packed_mpi(group)) {
-    const Level within = Level::within(group, at_);
-    if (within.members.size > 1) node_ = make_shm(within.members, at_.neighbours());
-    if (at_.leads) leaders_ = make_packed_mpi(between_.members);
+    const Level within = Level::within(group, placement_);
+    if (within.members.size > 1) node_ = make_shm(within.members, placement_.local_members());
+    if (placement_.is_leader) leaders_ = make_packed_mpi(between_.members);
     usable = mpi::all_agree(group.comm, node_ || within.members.size == 1);
-    // Without the progress thread, a later stage might never begin while its rank waits inside MPI.
-    if (mpi::all_agree(group.comm,
-                       mpi::constants.takes_threads && StartedLevels::count < StartedLevels::kMost))
-      started_ = std::make_shared<StartedLevels>(group, at_);
+    // Non-blocking stages need the progress thread. Without it, a later stage might never
+    // begin while its rank is blocked inside MPI.
+    if (mpi::all_agree(group.comm, mpi::constants.takes_threads &&
+                                       StartedLevels::count < StartedLevels::kMaxInstances))
+      started_ = std::make_shared<StartedLevels>(group, placement_);
   }
 
+  // False on all ranks if any node could not get its shared memory.
   bool usable;
 
   TransportKind kind() const override { return TransportKind::kTwoLevel; }
@@ -129,6 +141,7 @@ class TwoLevel : public Transport {
   }
 
   void run(const Collective& c) override {
+    // A collective that needs rank order takes the default branch, as a scan does.
     switch (needs_rank_order(c) ? Kind::kScan : c.kind) {
       case Kind::kBarrier:
         within(c, Kind::kBarrier);
@@ -141,34 +154,37 @@ class TwoLevel : public Transport {
       }
       case Kind::kReduce:
         within(c, Kind::kReduce);
-        between(c, Kind::kReduce, at_.node_of[c.root]);
-        if (is_here(c.root) && at_.local_rank_of[c.root] != 0) within(c, Kind::kBcast);
+        between(c, Kind::kReduce, placement_.node_of[c.root]);
+        if (is_local(c.root) && placement_.local_rank_of[c.root] != 0) within(c, Kind::kBcast);
         return;
       case Kind::kBcast:
-        if (is_here(c.root)) within(c, Kind::kBcast, at_.local_rank_of[c.root]);
-        between(c, Kind::kBcast, at_.node_of[c.root]);
-        if (!is_here(c.root)) within(c, Kind::kBcast);
+        if (is_local(c.root)) within(c, Kind::kBcast, placement_.local_rank_of[c.root]);
+        between(c, Kind::kBcast, placement_.node_of[c.root]);
+        if (!is_local(c.root)) within(c, Kind::kBcast);
         return;
       case Kind::kAllgather:
         return allgather(c);
       case Kind::kReduceScatter:
         return reduce_scatter(c);
-      default:  // a node has nothing to combine; the barrier compares the calls
+      // These collectives gain nothing from combining within a node, so they run on flat MPI. The
+      // barrier compares the calls of the local ranks.
+      default:
         within(c.with({}), Kind::kBarrier);
         return flat_->run(c);
     }
   }
 
  private:
-  bool is_here(int rank) const { return at_.node_of[rank] == at_.own_node; }
+  bool is_local(int rank) const { return placement_.node_of[rank] == placement_.own_node; }
 
+  // Runs an in-place collective of another kind on the leaves of `c`, unless `level` is null.
   static void on(const TransportPtr& level, const Collective& c, Kind kind, int root) {
     if (level) level->run({.kind = kind, .call = c.call, .leaves = c.leaves, .root = root});
   }
   void within(const Collective& c, Kind kind, int root = 0) { on(node_, c, kind, root); }
   void between(const Collective& c, Kind kind, int root = 0) { on(leaders_, c, kind, root); }
 
-  // A gather or scatter within the node, whose first rank is the root.
+  // Runs a gather or scatter within the node, with the leader as the root.
   void move_within(Collective c, Kind kind, std::span<const Rows> sent,
                    std::span<const Rows> received) {
     c.kind = kind;
@@ -181,28 +197,30 @@ class TwoLevel : public Transport {
     }
   }
 
+  // Gathers to each leader, allgathers between the leaders, and broadcasts within each node.
   void allgather(const Collective& c) {
-    const std::size_t local_size = at_.neighbours().size();
+    const std::size_t local_size = placement_.local_members().size();
     std::vector<Rows> sent(local_size), received(local_size);
     sent[0] = c.sent[rank_];
     std::size_t node_rows = 0;
-    for (std::size_t i = 0; at_.leads && i < local_size; ++i) {
-      received[i] = {node_rows, c.received[at_.neighbours()[i]].count};
+    for (std::size_t i = 0; placement_.is_leader && i < local_size; ++i) {
+      received[i] = {node_rows, c.received[placement_.local_members()[i]].count};
       node_rows += received[i].count;
     }
     const Scratch own(c.leaves, node_rows);
     move_within(c.with(own.leaves), Kind::kGather, sent, received);
-    if (at_.leads) gather_nodes(c, own, node_rows);
-    within(c.with(whole(c.leaves, c.out_rows)), Kind::kBcast);
+    if (placement_.is_leader) gather_nodes(c, own, node_rows);
+    within(c.with(as_single_rows(c.leaves, c.out_rows)), Kind::kBcast);
   }
 
+  // Allgathers the nodes' rows between the leaders, into the output of `c`.
   void gather_nodes(const Collective& c, const Scratch& own, std::size_t node_rows) {
     Scratch all(c.leaves, c.out_rows);
     for (std::size_t i = 0; i < all.leaves.size(); ++i) all.leaves[i].in = own.leaves[i].out;
-    const std::vector<Rows> sent(at_.members.size(), {0, node_rows});
+    const std::vector<Rows> sent(placement_.members.size(), {0, node_rows});
     std::vector<Rows> received;
     std::size_t rows = 0, longest = 0;
-    for (const std::vector<int>& members : at_.members) {
+    for (const std::vector<int>& members : placement_.members) {
       const std::size_t first = rows;
       for (const int member : members) rows += c.received[member].count;
       received.push_back({first, rows - first});
@@ -218,11 +236,11 @@ class TwoLevel : public Transport {
                    .longest = longest,
                    .ragged = true});
 
-    // The rows arrived in the order of the nodes, and belong in the order of the ranks.
+    // The rows arrived in node order. Copy them to the output in rank order.
     for (std::size_t i = 0; i < all.leaves.size(); ++i) {
       const Leaf& leaf = c.leaves[i];
       const std::byte* from = all.leaves[i].out;
-      for (const std::vector<int>& members : at_.members) {
+      for (const std::vector<int>& members : placement_.members) {
         for (const int member : members) {
           const auto [first, count] = c.received[member];
           copy_bytes(leaf.out + first * leaf.row_bytes, from, count * leaf.row_bytes);
@@ -232,12 +250,13 @@ class TwoLevel : public Transport {
     }
   }
 
-  // Each node sums all rows, in the order of the nodes, and sends the others only their own.
+  // Sorts the rows by destination node and reduces them within each node. The leaders then run a
+  // reduce-scatter, so that each node receives only its own rows, and scatter those to their ranks.
   void reduce_scatter(const Collective& c) {
     Scratch sums(c.leaves, c.in_rows);
     std::vector<Rows> shares;
     std::size_t row = 0, longest = 0;
-    for (const std::vector<int>& members : at_.members) {
+    for (const std::vector<int>& members : placement_.members) {
       shares.push_back({row, members.size()});
       longest = std::max(longest, members.size());
       for (const int member : members) {
@@ -246,16 +265,16 @@ class TwoLevel : public Transport {
         ++row;
       }
     }
-    within(c.with(whole(sums.leaves, c.in_rows)), Kind::kReduce);
+    within(c.with(as_single_rows(sums.leaves, c.in_rows)), Kind::kReduce);
 
-    const std::size_t own_rows = at_.leads ? at_.neighbours().size() : 0;
+    const std::size_t own_rows = placement_.is_leader ? placement_.local_members().size() : 0;
     Scratch own(c.leaves, own_rows);
     std::vector<Leaf> scattered(c.leaves.begin(), c.leaves.end());
     for (std::size_t i = 0; i < scattered.size(); ++i) {
       own.leaves[i].in = sums.leaves[i].out;
       scattered[i].in = own.leaves[i].out;
     }
-    if (at_.leads) {
+    if (placement_.is_leader) {
       leaders_->run({.kind = Kind::kReduceScatter,
                      .call = c.call,
                      .leaves = own.leaves,
@@ -266,18 +285,18 @@ class TwoLevel : public Transport {
                      .ragged = longest * shares.size() != c.in_rows});
     }
 
-    std::vector<Rows> sent(at_.neighbours().size()), received(sent.size());
+    std::vector<Rows> sent(placement_.local_members().size()), received(sent.size());
     for (std::size_t i = 0; i < own_rows; ++i) sent[i] = {i, 1};
     received[0].count = 1;
     move_within(c.with(scattered), Kind::kScatter, sent, received);
   }
 
   int rank_;
-  Placement at_;
+  Placement placement_;
   Level between_;
   TransportPtr flat_;
-  TransportPtr node_;     // null for a rank alone on its node
-  TransportPtr leaders_;  // null unless this rank is its node's first
+  TransportPtr node_;     // Null if this rank is alone on its node.
+  TransportPtr leaders_;  // Null unless this rank is a leader.
   std::shared_ptr<StartedLevels> started_;
 };
 

@@ -1,10 +1,11 @@
-// Transports that add one property to another transport.
+// Base classes for transports that add one feature to another transport.
 #pragma once
 
 #include "transport/transport.h"
 
 namespace mpijax {
 
+// Owns an inner transport, and forwards `kind` and `start` to it.
 class Wrapper : public Transport {
  public:
   explicit Wrapper(TransportPtr inner) : inner_(std::move(inner)) {}
@@ -15,8 +16,11 @@ class Wrapper : public Transport {
   TransportPtr inner_;
 };
 
-// Hands the inner transport other leaves. Where `Conversion::is_needed(collective)`, a conversion
-// is made from the collective; its `leaves` travel, and its `finish(size)` writes the results back.
+// Converts the leaves of a collective before the inner transport sees them.
+//
+// If `Conversion::is_needed(collective)`, a Conversion is constructed from the collective. The
+// inner transport runs on `conversion.leaves`, and `conversion.finish(size)` then writes the
+// results to the original leaves.
 template <class Conversion>
 class Converting : public Wrapper {
  public:
@@ -35,6 +39,7 @@ class Converting : public Wrapper {
   }
 
  private:
+  // A started collective, which keeps the converted leaves alive while the inner transport works.
   class Started : public Work {
    public:
     Started(Transport& inner, const Collective& c, int size)

@@ -1,3 +1,5 @@
+// Implements the Backend by translating XLA's collectives into calls on one Communicator per
+// clique.
 #include "xla_bridge/backend.h"
 
 #include <algorithm>
@@ -12,12 +14,12 @@
 namespace mpijax::xla_bridge {
 
 struct Clique {
-  std::vector<int> members;  // world ranks
+  std::vector<int> members;  // World ranks.
   int rank;
   std::uint64_t hash;
-  std::shared_ptr<Communicator> comm = {};  // from the first collective on
-  bool is_connected = false;
-  bool is_drill = false;
+  std::shared_ptr<Communicator> comm = {};  // Set by the first collective that moves data.
+  bool is_connected = false;                // Whether `comm` has its MPI communicator.
+  bool is_warm_up = false;                  // Whether to skip the next collective.
 };
 
 namespace {
@@ -28,7 +30,7 @@ struct ElementInfo {
   const char* name;
   std::size_t bytes;
 };
-// By Element. Booleans arrive as uint8.
+// Indexed by Element. XLA passes booleans as uint8.
 constexpr ElementInfo kElements[] = {
     {"bool", 1},     {"int8", 1},    {"int16", 2},   {"int32", 4},     {"int64", 8},
     {"uint8", 1},    {"uint16", 2},  {"uint32", 4},  {"uint64", 8},    {"float16", 2},
@@ -38,19 +40,21 @@ const ElementInfo& info(Element element) { return kElements[static_cast<int>(ele
 
 std::size_t checked_count(int count) {
   if (count >= 0) return count;
-  throw RecoverableError("XLA has cut a count past 2**31 down to an int; split the array");
+  throw RecoverableError(
+      "the array is too large: XLA truncated a count of 2**31 or more to an int. Split the array "
+      "into smaller arrays.");
 }
 
-Clique& known(Clique* clique) {
+Clique& require_clique(Clique* clique) {
   if (clique) return *clique;
   throw RecoverableError(
       "XLA uses a group of processes that mpijax did not find in the program. This JAX may be too "
-      "new for it; run without mpijax-run or MPIJAX_SHARDING, and please report this.");
+      "new for mpijax; run without mpijax-run or MPIJAX_SHARDING, and please report this.");
 }
 
-class OurBackend : public Backend {
+class BackendImpl : public Backend {
  public:
-  explicit OurBackend(std::shared_ptr<Communicator> world)
+  explicit BackendImpl(std::shared_ptr<Communicator> world)
       : world_(std::move(world)), exchange_(world_->group, world_->membership.nodes) {
     set_communicator_name(world_->id, "XLA's group of all processes");
   }
@@ -68,7 +72,7 @@ class OurBackend : public Backend {
   Clique* split(int place) override {
     Clique* const clique = announced_.exchange(nullptr);
     if (!clique || clique->rank != place) return nullptr;
-    clique->is_drill = true;
+    clique->is_warm_up = true;
     return clique;
   }
 
@@ -82,7 +86,7 @@ class OurBackend : public Backend {
   void collect(Clique* clique, Kind kind, const void* in, void* out, int count, Element element,
                Operator op) override {
     const std::size_t bytes = checked_count(count) * info(element).bytes;
-    if (std::exchange(known(clique).is_drill, false)) return;
+    if (std::exchange(require_clique(clique).is_warm_up, false)) return;
     const bool gathers = kind == Kind::kAllgather;
     const Call call = gathers ? describe("all-gather", element, count)
                               : describe(kind == Kind::kAllreduce ? "all-reduce" : "reduce-scatter",
@@ -91,7 +95,7 @@ class OurBackend : public Backend {
                     gathers ? nullptr : find_kernel(op, element)};
     Collective c{.kind = kind, .call = &call, .leaves = {&leaf, 1}};
     if (kind != Kind::kAllreduce) {
-      lay_out(*clique, c);
+      reset_rows(*clique, c);
       (gathers ? c.out_rows : c.in_rows) = sent_.size();
       for (std::size_t peer = 0; peer < sent_.size(); ++peer) {
         sent_[peer] = {gathers ? 0 : peer, 1};
@@ -107,21 +111,23 @@ class OurBackend : public Backend {
     const Call call = describe("all-to-all", Element::kUint8, bytes);
     Collective c{
         .kind = Kind::kShift, .call = &call, .leaves = {&leaf, 1}, .dest = dest, .source = source};
-    lay_out(known(clique), c);
+    reset_rows(require_clique(clique), c);
     sent_.at(dest).count = received_.at(source).count = 1;
     run(*clique, c);
   }
 
-  // The processes that a permutation leaves out make no call, so it cannot be a collective.
+  // Processes that a permutation leaves out make no call, so the permutation cannot run as a
+  // collective. Its messages go through an Exchange on the world instead.
   void post(Clique* clique, bool sends, const void* data, int bytes, int peer) override {
     const Span span{static_cast<std::byte*>(const_cast<void*>(data)), checked_count(bytes)};
-    (sends ? sends_ : receives_).push_back({known(clique).members.at(peer), span, clique->hash});
+    (sends ? sends_ : receives_)
+        .push_back({require_clique(clique).members.at(peer), span, clique->hash});
   }
 
   void wait() override {
     if (sends_.empty() && receives_.empty()) return;
     const struct Clear {
-      OurBackend& self;
+      BackendImpl& self;
       ~Clear() { self.sends_.clear(), self.receives_.clear(); }
     } clear{*this};
     Usage usage{(sends_.empty() ? receives_ : sends_)[0].span.bytes};
@@ -132,7 +138,8 @@ class OurBackend : public Backend {
   }
 
  private:
-  // `name` is a literal, and is told from the others by its address.
+  // Returns the Call for an operation, and caches its text and signature. `name` must be a string
+  // literal, because the cache compares its address.
   Call describe(const char* name, Element element, int count, std::optional<Operator> op = {}) {
     auto& [what, signature] = descriptions_[{name, element, count, op}];
     if (what.empty()) {
@@ -143,13 +150,15 @@ class OurBackend : public Backend {
     return {what, kSite, signature};
   }
 
-  void lay_out(const Clique& clique, Collective& c) {
+  // Points `c` at lists of sent and received rows that are empty for every peer.
+  void reset_rows(const Clique& clique, Collective& c) {
     sent_.assign(clique.members.size(), {});
     received_.assign(clique.members.size(), {});
     c.sent = sent_;
     c.received = received_;
   }
 
+  // Returns the clique's communicator, and registers it on first use without communicating.
   Communicator& communicator_of(Clique& clique) {
     if (clique.comm) return *clique.comm;
     if (clique.members == world_->membership.world_ranks) {
@@ -172,7 +181,8 @@ class OurBackend : public Backend {
     run_named(comm, *c.call, usage, [&] {
       if (!clique.is_connected) comm.create_from(*world_);
       clique.is_connected = true;
-      // Two levels would otherwise keep a copy of the whole array on each node.
+      // Split large collectives into pieces. The two-level transport would otherwise keep a copy of
+      // the whole array on each node.
       const Device host;
       if (c.kind != Kind::kShift && comm.route_kind() == TransportKind::kTwoLevel) {
         c.device = &host;
@@ -183,6 +193,7 @@ class OurBackend : public Backend {
     });
   }
 
+  // Calls run_call, and prefixes any error with the name of the operation.
   template <class Work>
   static void run_named(Communicator& comm, const Call& call, const Usage& usage, Work work) {
     try {
@@ -199,16 +210,18 @@ class OurBackend : public Backend {
   std::map<std::tuple<const char*, Element, int, std::optional<Operator>>,
            std::pair<std::string, std::uint64_t>>
       descriptions_;
-  // For the call in progress. XLA orders a program's collectives, and a device its programs.
+  // Lists for the call in progress. They need no lock, because XLA orders the collectives of a
+  // program, and a device runs its programs in order.
   std::vector<Rows> sent_, received_;
   std::vector<shm::Message> sends_, receives_;
 };
 
-OurBackend* backend = nullptr;  // never destroyed: jaxlib may call it while the process exits
+// The backend is never destroyed, because jaxlib may call it while the process exits.
+BackendImpl* backend = nullptr;
 
 }  // namespace
 
-Backend* open(std::int64_t parent) { return backend = new OurBackend(registry::find(parent)); }
+Backend* open(std::int64_t parent) { return backend = new BackendImpl(registry::find(parent)); }
 bool is_started() { return backend && backend->started; }
 void announce(std::vector<int> members) { backend->announce(members); }
 

@@ -1,5 +1,6 @@
-// XLA's own CPU collectives, on our communicators. jaxlib calls what it takes for an MPI, which is
-// the library made of library/abi.cc, and that calls this interface in the extension.
+// Runs XLA's own CPU collectives on mpijax's communicators. jaxlib loads the library built from
+// library/abi.cc as if it were an MPI library, and that library forwards each call to the Backend
+// interface, which the extension implements.
 #pragma once
 
 #include <cstdint>
@@ -10,41 +11,50 @@
 
 namespace mpijax::xla_bridge {
 
-// Some of the processes, in the order in which a collective of XLA's takes them.
+// A clique is XLA's term for the processes of a collective, in the order in which the collective
+// numbers them.
 struct Clique;
 
+// The operations that XLA needs. The backend owns the cliques, which live until the process exits.
+// XLA owns the buffers, and makes one collective call at a time. Failures are thrown.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  // jaxlib has chosen this implementation.
+  // Records that jaxlib has selected this implementation of its collectives.
   virtual void start() = 0;
 
-  // XLA asks for a clique by splitting the world, and tells only its own place in it. That would
-  // hang unless all processes asked at once, which they do not if some are outside the program, or
-  // have their clique from an earlier one. So this gives the clique that Python has announced, and
-  // communicates nothing. It is null if the place does not fit that.
+  // Returns the clique that Python has announced, without communicating. Returns null if no clique
+  // is announced, or if `place` is not this process's rank in the clique.
+  //
+  // XLA creates a clique with MPI_Comm_split on the world, and passes only this process's rank in
+  // the clique. A real split would hang unless all processes called it together. They do not if
+  // some processes are outside the program, or already have their clique from an earlier program.
   virtual Clique* split(int place) = 0;
-  // Null stands for the world.
+  // Return this process's rank in a clique, and the clique's size. Null stands for the world.
   virtual int rank(const Clique* clique) const = 0;
   virtual int size(const Clique* clique) const = 0;
 
-  // An allreduce, an allgather or a reduce-scatter, with `count` elements in each rank's part.
+  // Runs an allreduce, an allgather or a reduce-scatter, with `count` elements in each rank's
+  // block.
   virtual void collect(Clique* clique, Kind kind, const void* in, void* out, int count,
                        Element element, Operator op) = 0;
-  // One round of an all-to-all.
+  // Runs one round of an all-to-all, which sends to `dest` and receives from `source`.
   virtual void shift(Clique* clique, const void* in, int dest, void* out, int source,
                      int bytes) = 0;
-  // A permutation posts its messages, and then waits for them.
+  // A collective permute calls `post` for each send and receive, and then `wait`, which moves the
+  // data. The buffers must stay alive until `wait` returns.
   virtual void post(Clique* clique, bool sends, const void* data, int bytes, int peer) = 0;
   virtual void wait() = 0;
 };
 
-// For Python. `parent` is the id of a duplicate of the world. Collective.
+// Creates the backend, for Python. `parent` is the id of a duplicate of the world communicator.
+// This call is collective.
 Backend* open(std::int64_t parent);
+// Returns whether jaxlib has selected the backend.
 bool is_started();
-// XLA's next new clique has these world ranks. Its first collective is a drill, and moves no data.
-// No ranks take the announcement back.
+// Announces the world ranks of the next clique that XLA will create. The clique's first collective
+// belongs to a warm-up program, and moves no data. An empty list withdraws the announcement.
 void announce(std::vector<int> members);
 
 }  // namespace mpijax::xla_bridge

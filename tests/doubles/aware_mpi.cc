@@ -1,5 +1,5 @@
-// Makes the real MPI "CUDA-aware": as a profiling layer, it swaps device pointers for their
-// shadows.
+// A test double that makes the real MPI library CUDA-aware. It intercepts MPI calls through the
+// profiling interface, and replaces fake device pointers by their shadows (see device.h).
 #include <dlfcn.h>
 
 #include <array>
@@ -13,6 +13,8 @@ namespace {
 
 std::string real_library;
 
+// Returns the shadow of a device pointer, and any other argument unchanged. Aborts if a real
+// CUDA-aware MPI would crash or read stale data.
 void* translate(void* argument) {
   if (fake::on_device(argument) && fake::knob("mpi lies"))
     fake::fail("MPI reports CUDA support, but cannot take this pointer");
@@ -26,7 +28,8 @@ constexpr auto indices(const mpijax::mpi::Function<Args...>&) {
   return std::index_sequence_for<Args...>();
 }
 
-// Every argument of these functions is an integer or a pointer, so one signature serves them all.
+// Every argument of the MPI functions is an integer or a pointer, so one signature of twelve words
+// can forward them all.
 using Word = void*;
 
 template <std::size_t... kIndex>

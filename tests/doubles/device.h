@@ -1,4 +1,4 @@
-// What the test doubles share. None of this ships.
+// The fake GPU that the test doubles share. driver.cc implements it.
 #pragma once
 
 #include <atomic>
@@ -6,18 +6,21 @@
 
 namespace fake {
 
-// Device addresses are mapped without access, so the host crashes on touching one. The bytes live
-// in a shadow. Any other pointer is given back as it is.
+// Returns the shadow of a device pointer, and any other pointer unchanged. Device addresses are
+// mapped without access rights, so host code that touches them crashes. The shadow is a second,
+// accessible mapping of the same bytes.
 void* shadow(const void* pointer);
 bool on_device(const void* pointer);
 
-// Work on the stream runs only while the host waits for it, and is tried until it gives true.
+// Appends work to the fake stream. The stream runs only while the host waits for it, and retries
+// each item until the item returns true.
 void enqueue(std::function<bool()> work);
 bool stream_is_idle();
 
-// The tests' settings and counters.
+// Returns a named setting or counter, which tests read and write from Python. Each starts at zero.
 std::atomic<long>& knob(const char* name);
 
+// Prints the reason and aborts the process, for a misuse that real hardware might not report.
 [[noreturn]] void fail(const char* why);
 
 }  // namespace fake

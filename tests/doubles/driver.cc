@@ -1,5 +1,5 @@
-// A libcuda.so.1 without a GPU, and a stand-in for XLA's GPU back end: CPU handlers that move a
-// call's arrays to the fake device and run mpijax's CUDA handler on them.
+// A test double of libcuda.so.1 that needs no GPU. It also replaces XLA's GPU back end: CPU
+// handlers move a call's arrays to the fake device, and run mpijax's CUDA handler on them.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -23,6 +23,7 @@ namespace {
 
 constexpr std::size_t kArena = std::size_t{1} << 30;
 
+// The file behind the device's memory. It is mapped twice: as `arena` and as `shadows`.
 const int memory = [] {
   const int file = memfd_create("device", MFD_CLOEXEC);
   return ftruncate(file, kArena) == 0 ? file : -1;
@@ -44,12 +45,15 @@ thread_local int contexts = 0;
 thread_local bool is_in_handler = false;
 auto& pinned = *new std::map<char*, std::size_t>;
 
+// Runs the stream until `count` items have finished or an item is not ready, and returns whether
+// `count` was reached.
 bool try_until(std::size_t count) {
   for (; finished < count && stream.front()(); ++finished) stream.pop_front();
   return finished >= count;
 }
 
-// Like the driver's own blocking waits, this polls neither MPI nor anything else.
+// Blocks until `count` items have finished. Like the real driver's blocking waits, this does not
+// poll MPI or anything else.
 void run_until(std::size_t count) {
   while (!try_until(count)) usleep(50);
 }
@@ -60,6 +64,7 @@ bool is_pinned(const void* pointer) {
   });
 }
 
+// Checks an address that was passed as a device address, and returns its shadow.
 void* device(unsigned long long address) {
   if (contexts == 0) fake::fail("no context is current");
   if (!fake::on_device(reinterpret_cast<void*>(address)))
@@ -72,24 +77,28 @@ int copy_later(void* to, const void* from, std::size_t bytes) {
   return 0;
 }
 
-// As in CUDA, a copy with pageable memory may block until the stream has got to it.
+// Queues a copy to or from `host`. As in CUDA, a copy with pageable memory blocks until the stream
+// has reached it.
 int copy_with_host(void* to, const void* from, std::size_t bytes, const void* host) {
   copy_later(to, from, bytes);
   if (!is_pinned(host)) run_until(queued);
   return 0;
 }
 
-XLA_FFI_Error* give_stream(XLA_FFI_Stream_Get_Args* args) {
+XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
   args->stream = &stream;
   return nullptr;
 }
 
+// Runs a CUDA handler for a CPU custom call: uploads the operands, calls the handler with the fake
+// stream, drains the stream, and downloads the results.
 XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* original) {
   if (original->extension_start && original->extension_start->type == XLA_FFI_Extension_Metadata)
     return handler(original);
 
   std::size_t used = 0;
-  std::map<void*, char*> placed;  // an aliased result stays aliased
+  // Maps host to device buffers, so that a result that aliases an operand still does.
+  std::map<void*, char*> placed;
   std::deque<XLA_FFI_Buffer> buffers;
   std::vector<std::function<void()>> downloads;
   const auto move = [&](void** list, std::int64_t count, bool are_operands) {
@@ -104,12 +113,13 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
       void* const shadow = fake::shadow(buffer.data = entry->second);
       if (is_new && (used += (bytes + 255) / 256 * 256) > kArena) fake::fail("the device is full");
       if (is_new) std::memset(shadow, 0xab, bytes);
-      // Like the kernel that produces it, an operand's upload is still on the stream.
+      // Leave the upload queued on the stream, as the kernel that produces a real operand would be.
       if (are_operands) copy_later(shadow, host, bytes);
       if (!are_operands) downloads.push_back([=] { std::memcpy(host, shadow, bytes); });
     }
     return moved;
   };
+  // Simulate earlier kernels of this rank, which keep the stream busy for "own work" milliseconds.
   const auto begun = std::chrono::steady_clock::now();
   const std::chrono::milliseconds earlier_kernels(knob("own work").exchange(0));
   fake::enqueue([=] { return std::chrono::steady_clock::now() - begun >= earlier_kernels; });
@@ -118,7 +128,7 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
   std::vector<void*> results = move(original->rets.rets, original->rets.size, false);
 
   XLA_FFI_Api api = *original->api;
-  api.XLA_FFI_Stream_Get = give_stream;
+  api.XLA_FFI_Stream_Get = get_stream;
   XLA_FFI_CallFrame frame = *original;
   frame.api = &api;
   frame.args.args = args.data();
@@ -134,6 +144,8 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
 
 std::vector<XLA_FFI_Handler*> wrapped;
 
+// Returns a separate function for each wrapped handler, because XLA registers plain function
+// pointers.
 template <std::size_t... kIndex>
 constexpr auto trampolines(std::index_sequence<kIndex...>) {
   return std::array<XLA_FFI_Handler*, sizeof...(kIndex)>{
@@ -174,6 +186,7 @@ void fail(const char* why) {
 
 extern "C" {
 
+// Returns a CPU handler that runs the given CUDA handler on the fake device.
 void* fake_wrap(XLA_FFI_Handler* handler) {
   wrapped.push_back(handler);
   return reinterpret_cast<void*>(
@@ -215,7 +228,8 @@ int cuStreamQuery(void*) {
   return knob("skip stream waits") || try_until(queued) ? 0 : kNotReady;
 }
 
-// Only a handler that asks again is waiting. A single look, or the watchdog's, moves nothing.
+// Runs the stream only when a handler queries the same event twice in a row, which means that the
+// handler is waiting. A single query, or a query from the watchdog, makes no progress.
 int cuEventQuery(std::size_t* event) {
   thread_local std::pair<std::size_t*, std::size_t> last;
   const std::pair look{event, *event};

@@ -1,6 +1,6 @@
-// A libnccl.so.2 whose messages are files. Like the real one it only queues work, on the fake
-// device's stream; gives MPI no progress; finishes nothing after an error, until it is aborted; and
-// waits for the other ranks when it is destroyed.
+// A test double of libnccl.so.2 that passes messages through files. Like the real NCCL, it only
+// queues work on the (fake) stream, and does not make MPI progress. After an error it finishes
+// nothing until it is aborted. Destroying a communicator waits for the other ranks.
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct UniqueId {
   char folder[128];
 };
 
-// Never freed, since queued work may outlast it.
+// A communicator is never freed, because queued work may still refer to it after it is destroyed.
 struct Comm {
   std::string folder;
   int rank, size;
@@ -35,12 +35,14 @@ struct Comm {
            std::to_string(number);
   }
 
+  // Writes the message under a temporary name first, so that the peer never reads a part of it.
   void send(int peer, const char* data, std::size_t bytes) {
     const std::string name = file(rank, peer, sent[peer]++);
     std::ofstream(name + ".part").write(data, bytes);
     std::rename((name + ".part").c_str(), name.c_str());
   }
 
+  // Reads the peer's next message, or returns false if the message has not arrived.
   bool receive(int peer, char* data, std::size_t bytes) {
     std::ifstream message(file(peer, rank, received[peer]));
     if (!message) return false;
@@ -49,7 +51,9 @@ struct Comm {
   }
 };
 
+// The size of an element, indexed by ncclDataType_t.
 constexpr int kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8};
+// Work that ncclGroupEnd queues behind all sends of the group, so that receives cannot deadlock.
 std::vector<std::function<bool()>> after_sends;
 bool in_group = false;
 
@@ -58,6 +62,7 @@ char* bytes_of(const void* pointer) {
   return static_cast<char*>(fake::shadow(pointer));
 }
 
+// Wraps work so that it hangs while the knob "nccl error" is set, and is skipped after an abort.
 std::function<bool()> unless_failed(Comm* comm, std::function<bool()> work) {
   if (!in_group) fake::fail("an NCCL call outside a group");
   return [=] { return comm->is_aborted || (!knob("nccl error") && work()); };
@@ -81,7 +86,7 @@ int gather(Comm* comm, const char* own, char* all, std::size_t bytes) {
   return 0;
 }
 
-// As in NCCL, max and min pay no heed to NaN.
+// Combines `next` into `total`. As in NCCL, max and min do not propagate NaN reliably.
 template <class T>
 void fold(char* total, const char* next, std::size_t count, int op) {
   using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
@@ -95,7 +100,8 @@ void fold(char* total, const char* next, std::size_t count, int op) {
   }
 }
 
-// Reduces `count` elements over the ranks, and keeps `kept` of them from `first` on.
+// Reduces `count` elements over the ranks, and writes `kept` of them, starting at `first`, to
+// `out`.
 int reduce(const void* in, void* out, std::size_t count, std::size_t first, std::size_t kept,
            int type, int op, Comm* comm) {
   static constexpr decltype(&fold<float>) kFolds[] = {fold<std::int8_t>,

@@ -1,4 +1,7 @@
-"""Writes weak definitions of all the names that jaxlib looks up. The build runs it."""
+"""Generates weak stubs for all the MPI names that jaxlib looks up.
+
+The build runs ``write_stubs.py JAXLIB OUTPUT``. The definitions in abi.cc override the stubs.
+"""
 
 import runpy
 import sys
@@ -9,7 +12,7 @@ WEAK = '__attribute__((weak, visibility("default")))'
 
 
 def definition(name: str) -> str:
-    if name.isupper():  # a constant, which is an int, a handle or a pointer
+    if name.isupper():  # A constant. A pointer is wide enough for an int or a handle too.
         return f"{WEAK} void* {name} = nullptr;"
     return f'{WEAK} int {name}() {{ return mpijax_unsupported("{name}"); }}'
 

@@ -1,4 +1,5 @@
-// Calls that leave a route through shared memory for a faster way.
+// The wrapper that takes shifts and large blocks off the shared-memory collectives, where another
+// method is faster.
 #include "base/settings.h"
 #include "transport/exchange.h"
 #include "transport/transports.h"
@@ -7,9 +8,10 @@
 namespace mpijax {
 namespace {
 
-class Shifts : public Transport {
+// Runs a shift as one send and one receive, so that a rank waits only for its two peers.
+class PeerShifts : public Transport {
  public:
-  Shifts(Group group, const std::vector<int>& nodes) : exchange_(group, nodes) {}
+  PeerShifts(Group group, const std::vector<int>& nodes) : exchange_(group, nodes) {}
 
   TransportKind kind() const override { return TransportKind::kPeerShifts; }
 
@@ -26,37 +28,41 @@ class Shifts : public Transport {
   Exchange exchange_;
 };
 
-class Shortcuts : public Wrapper {
+class FastPaths : public Wrapper {
  public:
-  Shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes)
+  FastPaths(TransportPtr inner, Group group, const std::vector<int>& nodes)
       : Wrapper(std::move(inner)),
         group_(group),
         nodes_(nodes),
         is_one_node_(kind() == TransportKind::kShm) {}
 
   void run(const Collective& c) override {
+    // The `check` and `strict` settings compare each call on all ranks, which PeerShifts cannot do.
     if (c.kind == Kind::kShift && !settings.check && !settings.strict) {
       if (!shifts_) {
-        compare(c);
-        shifts_ = packed(std::make_unique<Shifts>(group_, nodes_), group_.size);
+        compare_calls(c);
+        shifts_ = packed(std::make_unique<PeerShifts>(group_, nodes_), group_.size);
       }
       return shifts_->run(c);
     }
     if (!is_one_node_ || !moves_large_blocks(c)) return inner_->run(c);
-    compare(c);
+    compare_calls(c);
     if (!single_copy_) single_copy_ = make_packed_mpi(group_);
     single_copy_->run(c);
   }
 
  private:
+  // Returns whether this is an allgather or alltoall whose largest block, averaged over the leaves,
+  // reaches kSingleCopyBytes.
   static bool moves_large_blocks(const Collective& c) {
     const bool is_all_to_all = c.kind == Kind::kAllgather || c.kind == Kind::kAlltoall;
     return is_all_to_all && c.longest * c.row_bytes() >=
                                 kSingleCopyBytes * std::max<std::size_t>(c.leaves.size(), 1);
   }
 
-  // What follows waits inside MPI, where a rank that never comes could not be reported.
-  void compare(const Collective& c) { inner_->run({.kind = Kind::kBarrier, .call = c.call}); }
+  // Runs a barrier that compares the ranks' calls. The caller is about to block inside MPI, where a
+  // rank that never arrives could not be reported.
+  void compare_calls(const Collective& c) { inner_->run({.kind = Kind::kBarrier, .call = c.call}); }
 
   Group group_;
   const std::vector<int>& nodes_;
@@ -66,8 +72,8 @@ class Shortcuts : public Wrapper {
 
 }  // namespace
 
-TransportPtr with_shortcuts(TransportPtr inner, Group group, const std::vector<int>& nodes) {
-  return std::make_unique<Shortcuts>(std::move(inner), group, nodes);
+TransportPtr with_fast_paths(TransportPtr inner, Group group, const std::vector<int>& nodes) {
+  return std::make_unique<FastPaths>(std::move(inner), group, nodes);
 }
 
 }  // namespace mpijax
