@@ -1,13 +1,21 @@
-"""MPI collectives inside ``jax.jit``."""
+"""MPI collectives inside ``jax.jit``.
+
+This module exports the public API: collectives and point-to-point calls on pytrees, reductions over
+distributed data, gradients, and communicators. ``mpijax.stats``, ``mpijax.linalg`` and
+``mpijax.random`` build on them, and ``mpijax.compat`` provides mpi4jax's interface.
+"""
 
 import pkgutil
 
-# In a checkout this folder shadows the installed package, which alone holds the extension.
+# When Python runs from a source checkout, this folder shadows the installed package, and only the
+# installed package contains the compiled extension. Search both folders for submodules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._platform.settings import config as _config
 
-if _config.sharding:  # This has to come before anything imports JAX.
+# For sharded programs, jaxlib must be told to use mpijax's MPI bridge. It reads that setting once,
+# as it loads, so this step must come before the imports below, which import JAX.
+if _config.sharding:
     from ._xla_bridge import bridge_library as _bridge_library
 
     _bridge_library.import_jaxlib()

@@ -1,4 +1,8 @@
-"""Says what mpijax has found, and checks it across the ranks: ``mpiexec -n 2 python -m mpijax``."""
+"""Reports on the installation and checks it across ranks: ``mpiexec -n 2 python -m mpijax``.
+
+Rank 0 prints the versions, the placement of the ranks and the transport, the outcome of a few test
+calls, their timings, and warnings about the setup.
+"""
 
 import collections
 import importlib.metadata
@@ -26,18 +30,20 @@ RANK, SIZE = mpijax.rank(), mpijax.size()
 _THREAD_LEVELS = {MPI.THREAD_SERIALIZED: "serialized", MPI.THREAD_MULTIPLE: "multiple"}
 
 
-def _sharding() -> str:
+def _sharding_status() -> str:
+    """Says whether sharded programs are enabled, could be enabled, or why they cannot be."""
     if mpijax.config.sharding:
         return f"on, with {jax.process_count()} JAX process(es)"
     return bridge_library.incompatibility() or "ready; start such a program with mpijax-run"
 
 
-def _findings() -> dict[str, str]:
+def _describe_setup() -> dict[str, str]:
+    """Returns one line of the report for each topic. All ranks must call this function."""
     version = importlib.metadata.version
     per_node = collections.Counter(collections.Counter(p.node for p in _placements).values())
     cores = sorted({placement.cores.bit_count() for placement in _placements})
     devices = collections.Counter(MPI.COMM_WORLD.allgather(jax.local_devices()[0].device_kind))
-    findings = {
+    setup = {
         "versions": f"mpijax {mpijax.__version__}, Python {platform.python_version()}, "
         + ", ".join(f"{name} {version(name)}" for name in ("jax", "jaxlib", "mpi4py")),
         "MPI": f"{mpi.library()}, thread level {_THREAD_LEVELS[MPI.Query_thread()]}",
@@ -47,7 +53,7 @@ def _findings() -> dict[str, str]:
         "devices": ", ".join(f"{kind} on {count} rank(s)" for kind, count in devices.items()),
         "transport": f"{mpijax.world().transport}, with {_native.instruction_set()} kernels",
     }
-    findings["sharding"] = _sharding()
+    setup["sharding"] = _sharding_status()
     if cuda.job.has_gpus:
         routes = {
             "nccl": _native.has_nccl(),
@@ -55,26 +61,28 @@ def _findings() -> dict[str, str]:
             "staged": True,
         }
         available = ", ".join(name for name, found in routes.items() if found)
-        findings["GPU routes"] = f"{mpijax.config.gpu_transport}, of {available}"
-    return findings
+        setup["GPU routes"] = f"{mpijax.config.gpu_transport}, of {available}"
+    return setup
 
 
 def _shares_cores(placements: list[Placement]) -> bool:
-    taken: dict[str, int] = collections.defaultdict(int)
+    """Returns whether two ranks on a host may run on the same core. ``cores`` is a bit mask."""
+    used_cores: dict[str, int] = collections.defaultdict(int)
     for placement in placements:
-        if taken[placement.host] & placement.cores:
+        if used_cores[placement.host] & placement.cores:
             return True
-        taken[placement.host] |= placement.cores
+        used_cores[placement.host] |= placement.cores
     return False
 
 
-def _advice() -> Iterator[str]:
+def _warnings() -> Iterator[str]:
+    """Yields each problem with the setup, together with its remedy."""
     if SIZE == 1:
-        yield "this is one rank; to check several, run `mpiexec -n 2 python -m mpijax`"
+        yield "only one rank is running; to check several, run `mpiexec -n 2 python -m mpijax`"
     if _shares_cores(_placements):
         yield (
-            "ranks share cores, so their XLA thread pools fight over them; give each its own with "
-            "`mpiexec --bind-to core` or `srun --cpu-bind=cores`"
+            "ranks share cores, so their XLA thread pools compete; bind each rank to its own cores "
+            "with `mpiexec --bind-to core` or `srun --cpu-bind=cores`"
         )
     share_a_node = len({placement.node for placement in _placements}) < SIZE
     folder = mpijax.config.shm_dir
@@ -89,24 +97,26 @@ def _advice() -> Iterator[str]:
         yield f"{folder} has under 128 MiB free; enlarge it (docker: --shm-size=1g)"
 
 
-def _checks() -> dict[str, tuple[Any, Any]]:
-    everyone = np.arange(SIZE)
+def _results_and_expectations() -> dict[str, tuple[Any, Any]]:
+    """Makes a few calls, and returns the actual and the expected result of each by name."""
+    ranks = np.arange(SIZE)
     rows = np.arange(SIZE * 50_000, dtype=np.int32).reshape(SIZE, -1)
     return {
-        "allreduce": (mpijax.allreduce(rows + RANK), SIZE * rows + everyone.sum()),
+        "allreduce": (mpijax.allreduce(rows + RANK), SIZE * rows + ranks.sum()),
         "complex max": (mpijax.allreduce(complex(RANK, -RANK), "max"), (SIZE - 1) * (1 - 1j)),
         "bcast": (mpijax.bcast(RANK, SIZE - 1), SIZE - 1),
-        "allgather": (mpijax.allgather(RANK), everyone),
-        "alltoall": (mpijax.alltoall(rows + RANK), rows[RANK] + everyone[:, None]),
+        "allgather": (mpijax.allgather(RANK), ranks),
+        "alltoall": (mpijax.alltoall(rows + RANK), rows[RANK] + ranks[:, None]),
         "sendrecv": (
             mpijax.sendrecv(RANK, dest=(RANK + 1) % SIZE, source=(RANK - 1) % SIZE),
-            everyone[RANK - 1],
+            ranks[RANK - 1],
         ),
         "gradient": (jax.grad(mpijax.allreduce)(1.0), SIZE),
     }
 
 
-def _seconds(call: Callable[[Any], Any], size: int, repeats: int) -> float:
+def _seconds_per_call(call: Callable[[Any], Any], size: int, repeats: int) -> float:
+    """Times ``call`` on ``size`` bytes inside a compiled loop, after a run that compiles it."""
     loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: call(y) * (1 / SIZE), x))
     x = loop(np.ones(size // 4, np.float32), 1).block_until_ready()
     start = time.perf_counter()
@@ -115,20 +125,23 @@ def _seconds(call: Callable[[Any], Any], size: int, repeats: int) -> float:
 
 
 def main() -> int:
+    """Prints the report on rank 0, and returns 1 if a check failed on any rank, or else 0."""
     mpijax.use_local_gpu()
-    lines = _findings()
-    wrong = [name for name, pair in _checks().items() if not np.array_equal(*pair)]
-    wrong = sorted({name for theirs in MPI.COMM_WORLD.allgather(wrong) for name in theirs})
-    lines["checks"] = f"FAILED: {', '.join(wrong)}" if wrong else "passed"
+    lines = _describe_setup()
+    failed = [
+        name for name, pair in _results_and_expectations().items() if not np.array_equal(*pair)
+    ]
+    failed = sorted({name for names in MPI.COMM_WORLD.allgather(failed) for name in names})
+    lines["checks"] = f"FAILED: {', '.join(failed)}" if failed else "passed"
     for call in (mpijax.allreduce, mpijax.bcast, mpijax.shift):
-        small, large = _seconds(call, 8, 1000), _seconds(call, 4 << 20, 10)
+        small, large = _seconds_per_call(call, 8, 1000), _seconds_per_call(call, 4 << 20, 10)
         lines[call.__name__] = (
             f"{small * 1e6:.1f} µs at 8 B, {(4 << 20) / large / 1e9:.1f} GB/s at 4 MiB"
         )
     if RANK == 0:
-        for name, line in [*lines.items(), *(("warning", each) for each in _advice())]:
+        for name, line in [*lines.items(), *(("warning", each) for each in _warnings())]:
             print(f"{name + ':':12}{line}")
-    return int(bool(wrong))
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""Gradients as one process holding all the data would get them."""
+"""Gradients that equal those of one process holding all the data.
+
+Plain ``jax.grad`` on every rank differentiates the sum of the ranks' outputs, and treats each
+rank's copy of a shared parameter as a separate variable. The functions here differentiate the mean
+of the outputs, and combine the ranks' gradients for shared parameters.
+"""
 
 import functools
 import itertools
@@ -19,36 +24,59 @@ from ._primitive.operation import Operation, plan_for
 from .collectives import allreduce
 from .comm import CommLike, resolve
 from .config import config
-from .replicas import check_replicas, comparable
+from .replicas import check_replicas, comparable_leaves
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
+# The identity, whose transpose averages the cotangents over the ranks.
 _replicated = Operation.identity(
     "replicated", lambda plan, cts, _: reducing.allreduce.bind(reducing.summing(plan, "mean"), cts)
 )
 
 
 def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
-    """Marks ``x`` as the same on all ranks: the identity forward, a mean over ranks backward.
+    """Marks ``x`` as the same on all ranks, so that its gradient is averaged over the ranks.
 
-    With ``params = replicated(params)`` at the top of a loss, ``jax.grad`` gives every rank the
-    whole gradient. Leaves that are not floating-point arrays pass through untouched. With
-    ``config.strict`` the others are checked, as by ``assert_replicated``.
+    The forward pass is the identity. With ``params = replicated(params)`` at the top of a loss,
+    ``jax.grad`` returns the whole gradient on every rank. Use it where another library, such as
+    Flax or Equinox, takes the gradient. Applying it twice is harmless.
+
+    Args:
+        x: A pytree with the same values on all ranks. Leaves that are not floating-point or complex
+            arrays pass through untouched.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        The same values as ``x``.
+
+    Communication:
+        None in the forward pass, and one allreduce of the cotangents in the backward pass. With
+        ``config.strict``, the forward pass checks the marked leaves as ``assert_replicated`` does.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> data = [1.0, 3.0][mpijax.rank()]
+        >>> float(jax.grad(lambda theta: mpijax.replicated(theta) * data)(1.0))
+        2.0
     """
     plan = plan_for("replicated", comm)
-    others = StaticLeaves(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
-    with_paths, structure = jax.tree.flatten_with_path(others.rest)
+    static = StaticLeaves(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
+    with_paths, structure = jax.tree.flatten_with_path(static.rest)
     if config.strict and with_paths:
-        check_replicas(others.rest, "replicated", "x", comm=comm)
+        check_replicas(static.rest, "replicated", "x", comm=comm)
     if is_eager() or not with_paths:
         return x
     plan = plan.replace(labels=tuple(label(path) for path, _ in with_paths))
     marked = _replicated.bind(plan, [leaf for _, leaf in with_paths])
-    return others.rejoin(jax.tree.unflatten(structure, marked))
+    return static.rejoin(jax.tree.unflatten(structure, marked))
 
 
-def _constants_in(argument: PyTree, allow_int: bool) -> StaticLeaves:
-    """An argument that is one leaf stays, so that JAX says what is wrong with it."""
+def _split_off_constants(argument: PyTree, allow_int: bool) -> StaticLeaves:
+    """Separates the leaves that cannot be differentiated, such as a model's functions.
+
+    An argument that is itself such a leaf is not separated, so that JAX raises its usual error.
+    """
 
     def is_constant(leaf: Any) -> bool:
         if isinstance(leaf, int):
@@ -58,12 +86,14 @@ def _constants_in(argument: PyTree, allow_int: bool) -> StaticLeaves:
     return StaticLeaves(argument, lambda leaf: leaf is not argument and is_constant(leaf))
 
 
-def _flags(replicated: Any, count: int) -> list[bool]:
+def _replicated_flags(replicated: Any, count: int) -> list[bool]:
+    """Validates the ``replicated`` argument, and returns one flag for each of ``count`` argnums."""
     flags = list(replicated) if isinstance(replicated, tuple | list) else [replicated] * count
     if len(flags) != count or not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise TypeError(
             f"mpijax: replicated must be one bool, or one for each of the {count} argnums: True "
-            f"for what all ranks share, False for a rank's own data. Got {replicated!r}."
+            f"for an argument that all ranks share, False for a rank's own data. "
+            f"Got {replicated!r}."
         )
     return flags
 
@@ -78,38 +108,77 @@ def value_and_grad(
     allow_int: bool = False,
     comm: CommLike = None,
 ) -> Callable[..., Any]:
-    """Like ``jax.value_and_grad``, for the mean over ranks of ``f``.
+    """Creates a function that evaluates and differentiates the mean of ``f`` over the ranks.
 
-    ``replicated`` says for each argnum whether all ranks share the argument (every rank then gets
-    the whole gradient) or it is this rank's own slice of the data. Auxiliary results stay local.
-    Leaves that are neither arrays nor floats, such as a model's functions, get the gradient None.
+    This is the distributed ``jax.value_and_grad``. For a replicated argument, every rank gets the
+    whole gradient. For any other argument, each rank gets the gradient with respect to its own
+    slice. Leaves that are neither arrays nor floats, such as a model's functions, get the gradient
+    None.
+
+    All ranks have the same weight in the mean. If they hold different numbers of samples, use
+    ``mpijax.mean`` inside ``f``.
+
+    Args:
+        f: The function to differentiate. It returns a scalar, which may differ between ranks.
+        argnums: The positional argument or arguments to differentiate with respect to.
+        replicated: One bool, or one bool for each of ``argnums``. True means that all ranks hold
+            the same value of the argument, such as parameters. False means that the argument is
+            this rank's own slice of the data.
+        has_aux: Whether ``f`` returns a pair ``(value, aux)``. ``aux`` is not averaged over the
+            ranks.
+        holomorphic: Whether ``f`` is holomorphic, as for ``jax.grad``.
+        allow_int: Whether to accept integer inputs, as for ``jax.grad``.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A function with the arguments of ``f`` that returns ``(value, gradient)``, or with
+        ``has_aux`` ``((value, aux), gradient)``. The gradient is a tuple if ``argnums`` is a
+        sequence.
+
+    Raises:
+        TypeError: If ``replicated`` is not one bool, or one bool for each of ``argnums``.
+
+    Communication:
+        The returned function is collective. Besides the calls in ``f`` and their derivatives, it
+        makes one allreduce of the value and of the replicated arguments' gradients. With
+        ``config.strict``, it also checks each replicated argument as ``assert_replicated`` does.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> data = [1.0, 3.0][mpijax.rank()]
+        >>> step = mpijax.value_and_grad(lambda theta: theta * data, replicated=True)
+        >>> [float(result) for result in step(5.0)]
+        [10.0, 2.0]
     """
-    several = isinstance(argnums, Sequence)
+    returns_tuple = isinstance(argnums, Sequence)
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
-    flags = _flags(replicated, len(numbers))
+    flags = _replicated_flags(replicated, len(numbers))
     options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
 
-    def local(*args: Any, **kwargs: Any) -> Any:
-        places = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
-        constants = {i: _constants_in(args[i], allow_int) for i in places}
+    def local_value_and_grad(*args: Any, **kwargs: Any) -> Any:
+        positions = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
+        constants = {i: _split_off_constants(args[i], allow_int) for i in positions}
 
         @functools.wraps(f)
-        def whole(*args: Any) -> Any:
+        def with_constants(*args: Any) -> Any:
             return f(
-                *[constants[i].rejoin(a) if i in places else a for i, a in enumerate(args)],
+                *[constants[i].rejoin(a) if i in positions else a for i, a in enumerate(args)],
                 **kwargs,
             )
 
-        moving = [constants[i].rest if i in places else a for i, a in enumerate(args)]
-        return jax.value_and_grad(whole, numbers, **options)(*moving)  # type: ignore[arg-type]
+        variables = [constants[i].rest if i in positions else a for i, a in enumerate(args)]
+        return jax.value_and_grad(with_constants, numbers, **options)(*variables)  # type: ignore[arg-type]
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         size = resolve(comm).size
-        value, grads = local(*args, **kwargs)
+        value, grads = local_value_and_grad(*args, **kwargs)
         for number in itertools.compress(numbers, flags) if config.strict else ():
-            check_replicas(comparable(args[number]), "grad", f"argument {number}", comm=comm)
+            check_replicas(comparable_leaves(args[number]), "grad", f"argument {number}", comm=comm)
         value, aux = value if has_aux else (value, None)
+        # So far `grads` is the gradient of the sum of the ranks' values. For the gradient of their
+        # mean, average over the ranks for a shared argument, and divide by the size otherwise.
         shared = {i: grad for i, grad in enumerate(grads) if flags[i]}
         value, shared = allreduce((value, shared), "mean", comm=comm)
         with strict_modes_off():
@@ -119,7 +188,7 @@ def value_and_grad(
                 else jax.tree.map(lambda g: g if is_float0(g) else g / size, grad)
                 for i, grad in enumerate(grads)
             )
-        return (value, aux) if has_aux else value, grads if several else grads[0]
+        return (value, aux) if has_aux else value, grads if returns_tuple else grads[0]
 
     return differentiated
 
@@ -134,8 +203,42 @@ def grad(
     allow_int: bool = False,
     comm: CommLike = None,
 ) -> Callable[..., Any]:
-    """Like ``jax.grad``, for the mean over ranks of ``f``. See ``value_and_grad``."""
-    both = value_and_grad(
+    """Creates a function that differentiates the mean of ``f`` over the ranks.
+
+    This is the distributed ``jax.grad``. It returns the gradient that ``value_and_grad`` describes,
+    without the value.
+
+    Args:
+        f: The function to differentiate. It returns a scalar, which may differ between ranks.
+        argnums: The positional argument or arguments to differentiate with respect to.
+        replicated: One bool, or one bool for each of ``argnums``. True means that all ranks hold
+            the same value of the argument, such as parameters. False means that the argument is
+            this rank's own slice of the data.
+        has_aux: Whether ``f`` returns a pair ``(value, aux)``. ``aux`` is not averaged over the
+            ranks.
+        holomorphic: Whether ``f`` is holomorphic, as for ``jax.grad``.
+        allow_int: Whether to accept integer inputs, as for ``jax.grad``.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A function with the arguments of ``f`` that returns the gradient, or with ``has_aux``
+        ``(gradient, aux)``. The gradient is a tuple if ``argnums`` is a sequence.
+
+    Raises:
+        TypeError: If ``replicated`` is not one bool, or one bool for each of ``argnums``.
+
+    Communication:
+        The returned function is collective, and makes the same calls as for ``value_and_grad``.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> data = [1.0, 3.0][mpijax.rank()]
+        >>> gradient = mpijax.grad(lambda theta, x: theta * x, (0, 1), replicated=(True, False))
+        >>> [float(result) for result in gradient(5.0, data)]
+        [2.0, 2.5]
+    """
+    value_and_grad_of_f = value_and_grad(
         f,
         argnums,
         replicated=replicated,
@@ -147,7 +250,7 @@ def grad(
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
+        value, grads = value_and_grad_of_f(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return differentiated

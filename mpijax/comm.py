@@ -1,9 +1,9 @@
-"""Communicators."""
+"""The public import path of communicators, which ``_runtime/communicator.py`` implements."""
 
 from ._runtime.communicator import (
     Comm,
     CommLike,
-    _world,  # noqa: F401 (a pickled world is looked up here)
+    _world,  # noqa: F401 (pickles of the world communicator refer to mpijax.comm._world)
     local_rank,
     rank,
     ranks_on_host,

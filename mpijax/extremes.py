@@ -1,6 +1,7 @@
-"""The largest and smallest of data spread across ranks, each in one collective.
+"""Maxima, minima and their indices, for data that is distributed over the ranks.
 
-NaN wins, and complex numbers are ordered by real part, then by imaginary part.
+Each function takes one collective. NaN propagates, and complex numbers are ordered by real part and
+then by imaginary part.
 """
 
 import functools
@@ -26,19 +27,22 @@ from .comm import CommLike
 
 
 def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
-    def pick(values: Array) -> Array:
+    """Returns the maximum or minimum of this rank's entries, or the identity of ``op`` if empty."""
+
+    def reduce_real(values: Array) -> Array:
         initial = operators.identity(op, values.dtype)
         return getattr(jnp, op)(values, axes, initial=initial, keepdims=True)
 
     if not jnp.iscomplexobj(x):
-        return jnp.squeeze(pick(x), axes)
-    real = pick(jnp.where(jnp.isnan(x.imag), jnp.nan, x.real))
-    imag = pick(jnp.where(x.real == real, x.imag, operators.identity(op, real.dtype)))
+        return jnp.squeeze(reduce_real(x), axes)
+    real = reduce_real(jnp.where(jnp.isnan(x.imag), jnp.nan, x.real))
+    imag = reduce_real(jnp.where(x.real == real, x.imag, operators.identity(op, real.dtype)))
     return jnp.squeeze(jax.lax.complex(real, jnp.where(jnp.isnan(real), real, imag)), axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
+def _global_extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
+    """Reduces each leaf along its axes and over the ranks. ``plan.name`` is "max" or "min"."""
     leaves, structure = jax.tree.flatten(x)
     local = [_local_extreme(plan.name, leaf, a) for leaf, a in zip(leaves, axes, strict=True)]
     return reducing.reduce_with(
@@ -46,29 +50,32 @@ def _extremes(plan: Plan, axes: tuple[Axes, ...], x: PyTree) -> PyTree:
     )
 
 
-@_extremes.defjvp
-def _extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: Any) -> Any:
-    """Ties share equally, however they are spread over the ranks."""
-    results = _extremes(plan, axes, *primals)
+@_global_extremes.defjvp
+def _global_extremes_jvp(plan: Plan, axes: tuple[Axes, ...], primals: Any, tangents: Any) -> Any:
+    """Averages the tangents of all entries that equal the extreme, on whichever ranks they lie.
+
+    One allreduce counts the ties, and a second allreduce sums their tangents.
+    """
+    results = _global_extremes(plan, axes, *primals)
     extremes, structure = jax.tree.flatten(results)
-    leaves, dots = jax.tree.leaves(primals), jax.tree.leaves(tangents)
-    moving = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
-    found = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in moving}
-    plan = reducing.summing(plan.replace(labels=("",) * len(moving)))
-    counts = reducing.allreduce.bind(plan, [jnp.sum(found[i], axes[i]) for i in moving])
-    sums = [jnp.sum(found[i] * dots[i], axes[i]) for i in moving]
-    sums = reducing.allreduce.bind_tangents(plan, sums, [extremes[i] for i in moving[:1]])
+    leaves, tangent_leaves = jax.tree.leaves(primals), jax.tree.leaves(tangents)
+    inexact = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+    is_tie = {i: ties(leaves[i], jnp.expand_dims(extremes[i], axes[i])) for i in inexact}
+    plan = reducing.summing(plan.replace(labels=("",) * len(inexact)))
+    counts = reducing.allreduce.bind(plan, [jnp.sum(is_tie[i], axes[i]) for i in inexact])
+    sums = [jnp.sum(is_tie[i] * tangent_leaves[i], axes[i]) for i in inexact]
+    sums = reducing.allreduce.bind_tangents(plan, sums, [extremes[i] for i in inexact[:1]])
     out: list[Any] = [np.zeros(y.shape, jax.dtypes.float0) for y in extremes]
-    for i, total, count in zip(moving, sums, counts, strict=True):
+    for i, total, count in zip(inexact, sums, counts, strict=True):
         out[i] = (total / jnp.maximum(count, 1)).astype(extremes[i].dtype)
     return results, jax.tree.unflatten(structure, out)
 
 
-def _extreme(op: str, samples: PyTree, comm: CommLike) -> PyTree:
+def _max_or_min(op: str, samples: PyTree, comm: CommLike) -> PyTree:
     masked = jax.tree.map(lambda s: s.masked(s.x, operators.identity(op, s.x.dtype)), samples)
     axes = tuple(s.axes for s in jax.tree.leaves(samples))
     plan = plan_for(op, comm, reducing.Reduction(), remark=axis_remark(samples))
-    return jax.tree.map(Samples.shaped, samples, _extremes(plan, axes, masked))
+    return jax.tree.map(Samples.shaped, samples, _global_extremes(plan, axes, masked))
 
 
 @public("axis", "keepdims")
@@ -80,8 +87,37 @@ def max(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The largest entry: NaN if there is one, and the dtype's lowest value if there are none."""
-    return _extreme("max", samples_of(x, axis, where, keepdims), comm)
+    """Returns the largest entry over all ranks.
+
+    This is ``np.max`` of the ranks' arrays, concatenated along the reduced axis. NaN propagates,
+    and complex numbers are ordered by real part and then by imaginary part. If there are no
+    entries, the result is the dtype's lowest value, which is ``-inf`` for floats. Tied entries
+    share the gradient equally, on whichever ranks they lie.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks.
+
+    Communication:
+        One allreduce of the local maxima. A derivative takes two more.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> float(mpijax.max(x))
+        6.0
+    """
+    return _max_or_min("max", samples_of(x, axis, where, keepdims), comm)
 
 
 @public("axis", "keepdims")
@@ -93,11 +129,37 @@ def min(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The smallest entry. See ``max``."""
-    return _extreme("min", samples_of(x, axis, where, keepdims), comm)
+    """Returns the smallest entry over all ranks.
+
+    This is ``np.min`` of the ranks' arrays, concatenated along the reduced axis. If there are no
+    entries, the result is the dtype's highest value, which is ``inf`` for floats. NaN, complex
+    numbers and ties are treated as in ``max``.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks.
+
+    Communication:
+        One allreduce of the local minima. A derivative takes two more.
+    """
+    return _max_or_min("min", samples_of(x, axis, where, keepdims), comm)
 
 
-def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
+def _arg_extreme_summary(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
+    """Returns this rank's best entry with its local index, and this rank's number of entries.
+
+    The merge always picks the largest sort key. The keys are therefore inverted for a minimum, and
+    NaN gets the largest possible key.
+    """
     x = jax.lax.stop_gradient(s.flattened())
     count = x.shape[-1]
     best = _local_extreme(op, x, (x.ndim - 1,))
@@ -107,12 +169,14 @@ def _first_extreme(op: str, s: Samples) -> tuple[FirstMax, BoundedCount]:
         for part in ([best.real, best.imag] if jnp.iscomplexobj(x) else [best])
     ]
     keys = [jnp.where(jnp.isnan(best), ~jnp.zeros_like(k), k if op == "max" else ~k) for k in keys]
+    # On a rank without entries the index is a constant. Make it depend on `x`, so that vmap
+    # batches the collective on this rank as it does on the other ranks.
     (index,) = tie([index], [] if count else [x])
     return FirstMax(index, keys, count), BoundedCount.of(count)
 
 
 def _arg_extreme(op: str, x: PyTree, axis: Axis, comm: CommLike) -> PyTree:
-    summary = functools.partial(_first_extreme, op)
+    summary = functools.partial(_arg_extreme_summary, op)
     errors = reducing.CountErrors(if_none="x has no entries on any rank")
     return summarise(
         f"arg{op}", comm, samples_of(x, axis), summary, lambda _, m: m[0], count_errors=errors
@@ -121,11 +185,59 @@ def _arg_extreme(op: str, x: PyTree, axis: Axis, comm: CommLike) -> PyTree:
 
 @public("axis")
 def argmax(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
-    """The index of the first largest entry in the ranks' arrays, joined along ``axis``."""
+    """Returns the global index of the first largest entry over all ranks.
+
+    This is ``np.argmax`` of the ranks' arrays, concatenated along ``axis`` in rank order. Entries
+    are ordered as in ``max``, so the first NaN is chosen if there is one.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to search. Several axes, or all axes with ``None``, are flattened on
+            each rank before the ranks' arrays are concatenated.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` of integer indices without the searched axes, the same on all ranks.
+
+    Raises:
+        jax.errors.JaxRuntimeError: If no rank has any entries, or if the number of entries does not
+            fit JAX's default integer type.
+
+    Communication:
+        One allreduce of each rank's best entry, its index, and the number of entries.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> int(mpijax.argmax(x))
+        2
+    """
     return _arg_extreme("max", x, axis, comm)
 
 
 @public("axis")
 def argmin(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
-    """The index of the first smallest entry. See ``argmax``."""
+    """Returns the global index of the first smallest entry over all ranks.
+
+    This is ``np.argmin`` of the ranks' arrays, concatenated along ``axis`` in rank order. Entries
+    are ordered as in ``min``, so the first NaN is chosen if there is one.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to search, as for ``argmax``.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` of integer indices without the searched axes, the same on all ranks.
+
+    Raises:
+        jax.errors.JaxRuntimeError: If no rank has any entries, or if the number of entries does not
+            fit JAX's default integer type.
+
+    Communication:
+        One allreduce of each rank's best entry, its index, and the number of entries.
+    """
     return _arg_extreme("min", x, axis, comm)

@@ -1,4 +1,9 @@
-"""Reductions of logarithms over data spread across ranks, each in one collective."""
+"""``logsumexp`` and related functions, for data that is distributed over the ranks.
+
+Each function takes one collective. To avoid overflow, a sum of exponentials travels in the form
+``exp(shift) * (top + rest)``: ``shift`` is the largest exponent, ``top`` is the sum of the terms
+that have this exponent, and ``rest`` is the sum of the other terms.
+"""
 
 from typing import Any
 
@@ -16,33 +21,40 @@ from .comm import CommLike
 
 
 def _log_sum(s: Samples, b: Array | None = None) -> LogSum:
+    """Summarises this rank's sum of ``b * exp(x)``. Masked entries contribute zero."""
     return LogSum(
         s.masked(widened(s.x), -jnp.inf), None if b is None else s.masked(widened(b), 0), s.axes
     )
 
 
 def _log_abs_and_sign(result: LogSumResult) -> tuple[Array, Array]:
-    """Of ``top + rest``, without the shift. A zero sum has no gradient, rather than NaN."""
+    """Returns ``log(abs(top + rest))`` and the sign of the sum. The caller adds the shift.
+
+    Where ``rest`` is small, ``log1p(rest / top)`` keeps the digits that adding would lose. A sum of
+    zero has a gradient of zero rather than NaN.
+    """
     _, top, rest = result
-    empty = top + rest == 0
-    total = jnp.where(empty, 1, top + rest)
-    small = jnp.abs(rest) < jnp.abs(top) / 2
-    ratio = quotient(jnp.where(small, rest, 0), jnp.where(small, top, 1))
-    log_abs = jnp.log(jnp.abs(jnp.where(small, top, total))) + jnp.log1p(ratio).real
-    log_abs = jax.lax.optimization_barrier(log_abs)  # one kernel for both logarithms
+    is_zero = top + rest == 0
+    total = jnp.where(is_zero, 1, top + rest)
+    rest_is_small = jnp.abs(rest) < jnp.abs(top) / 2
+    ratio = quotient(jnp.where(rest_is_small, rest, 0), jnp.where(rest_is_small, top, 1))
+    log_abs = jnp.log(jnp.abs(jnp.where(rest_is_small, top, total))) + jnp.log1p(ratio).real
+    # The barrier makes XLA compute both logarithms in one kernel.
+    log_abs = jax.lax.optimization_barrier(log_abs)
     sign = quotient(total, jnp.abs(total)) if jnp.iscomplexobj(total) else jnp.sign(total)
-    return jnp.where(empty, -jnp.inf, log_abs), jnp.where(empty, 0, sign)
+    return jnp.where(is_zero, -jnp.inf, log_abs), jnp.where(is_zero, 0, sign)
 
 
 def log_total(result: LogSumResult) -> Array:
-    """log(top + rest), without the shift."""
+    """Returns ``log(top + rest)``, or NaN for a negative real sum. The caller adds the shift."""
     log_abs, sign = _log_abs_and_sign(result)
     if jnp.iscomplexobj(sign):
         return jax.lax.complex(log_abs, jnp.angle(jnp.where(sign == 0, 1, sign)))
     return jnp.where(sign < 0, jnp.nan, log_abs)
 
 
-def _with_factor(a: Array, b: Array | None) -> tuple[Array, Array | None]:
+def _broadcast_with_factor(a: Array, b: Array | None) -> tuple[Array, Array | None]:
+    """Returns ``a`` and its factor ``b`` with a common shape and dtype."""
     if b is None:
         return a, None
     try:
@@ -66,13 +78,44 @@ def logsumexp(
     *,
     comm: CommLike = None,
 ) -> PyTree:
-    """``log(sum(b * exp(a)))`` over all ranks' entries, as ``scipy.special.logsumexp``.
+    """Computes ``log(sum(b * exp(a)))`` over all ranks' entries, without overflow.
 
-    With no weight anywhere the result is ``-inf`` and its gradient zero. With ``return_sign`` the
-    result is the pair (logarithm of the absolute value, sign or complex phase).
+    This is ``scipy.special.logsumexp`` of the ranks' arrays, concatenated along the reduced axis.
+    If every term is zero or masked, the result is ``-inf`` and its gradient is zero.
+
+    Args:
+        a: This rank's logarithms, a pytree of arrays. Each leaf is reduced separately. The lengths
+            of the reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        b: Factors of ``exp(a)``, which may be negative or complex: one array that broadcasts with
+            every leaf, or a pytree like ``a``.
+        keepdims: Whether to keep the reduced axes, with length one.
+        return_sign: Whether to return the sign of the sum separately. Without it, a negative real
+            sum results in NaN.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``a`` without the reduced axes, the same on all ranks. With ``return_sign``, a
+        pair of such pytrees, which hold the logarithm of the sum's absolute value, and the sum's
+        sign or complex phase.
+
+    Communication:
+        One allreduce of three numbers for each entry of the result.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> round(float(mpijax.logsumexp(x)), 3)
+        6.025
     """
     leaves, structure = jax.tree.flatten(as_arrays(a, "a"))
-    pairs = [_with_factor(*pair) for pair in zip(leaves, per_leaf(b, a, "b"), strict=True)]
+    pairs = [
+        _broadcast_with_factor(*pair) for pair in zip(leaves, per_leaf(b, a, "b"), strict=True)
+    ]
     samples = samples_of(
         jax.tree.unflatten(structure, [a for a, _ in pairs]), axis, where, keepdims
     )
@@ -100,7 +143,25 @@ def logsumexp(
 def logmeanexp(
     a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None
 ) -> PyTree:
-    """``log(mean(exp(a)))``. Masked entries leave the count; entries of ``-inf`` stay in it."""
+    """Computes ``log(mean(exp(a)))`` over all ranks' entries, without overflow.
+
+    Masked entries are not counted in the mean. Entries of ``-inf`` are counted, as zeros.
+
+    Args:
+        a: This rank's logarithms, a pytree of arrays. Each leaf is reduced separately. The lengths
+            of the reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``a`` without the reduced axes, the same on all ranks.
+
+    Communication:
+        One allreduce of three numbers for each entry of the result, and of the counts.
+    """
 
     def finish(s: Samples, merged: Any) -> Array:
         result, count = merged
@@ -112,14 +173,17 @@ def logmeanexp(
 
 
 def _normalise(name: str, a: PyTree, axis: Axis, where: PyTree, comm: CommLike) -> PyTree:
+    """Computes "softmax" or "log_softmax", whichever ``name`` is."""
+
     def finish(s: Samples, result: LogSumResult) -> Array:
-        # Subtracting the shift first keeps the digits of large entries.
-        gap = s.masked(widened(s.x) - jnp.expand_dims(result.shift, s.axes), 0)
+        # Subtract the shift before the logarithm of the sum. Adding those two first would round
+        # away the logarithm's digits when the entries are large.
+        shifted = s.masked(widened(s.x) - jnp.expand_dims(result.shift, s.axes), 0)
         if name == "softmax":
             total = jnp.where(result.shift == jnp.inf, jnp.nan, result.top + result.rest)
             total = s.masked(jnp.expand_dims(total, s.axes), 1)
-            return s.masked(jnp.exp(gap) / total, 0).astype(float_dtype(s.x.dtype))
-        logs = gap - jnp.expand_dims(log_total(result), s.axes)
+            return s.masked(jnp.exp(shifted) / total, 0).astype(float_dtype(s.x.dtype))
+        logs = shifted - jnp.expand_dims(log_total(result), s.axes)
         return s.masked(logs, -jnp.inf).astype(float_dtype(s.x.dtype))
 
     return summarise(name, comm, samples_of(as_arrays(a, "a"), axis, where), _log_sum, finish)
@@ -127,7 +191,30 @@ def _normalise(name: str, a: PyTree, axis: Axis, where: PyTree, comm: CommLike) 
 
 @public("axis")
 def softmax(a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None) -> PyTree:
-    """This rank's ``exp(a)``, divided by the sum over all ranks. Masked entries give 0."""
+    """Divides this rank's ``exp(a)`` by the sum of ``exp(a)`` over all ranks, without overflow.
+
+    This is the local slice of ``scipy.special.softmax`` of the ranks' concatenated arrays.
+
+    Args:
+        a: This rank's logarithms, a pytree of arrays. Each leaf is normalised separately.
+        axis: The axis or axes to normalise over, in addition to the ranks. ``None`` means all axes,
+            and ``()`` normalises across ranks only.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree with the shapes of this rank's ``a``. Masked entries are 0.
+
+    Communication:
+        One allreduce, as for ``logsumexp``.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> mpijax.softmax(jnp.zeros(2)).tolist()
+        [0.25, 0.25]
+    """
     return _normalise("softmax", a, axis, where, comm)
 
 
@@ -135,5 +222,21 @@ def softmax(a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLik
 def log_softmax(
     a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None
 ) -> PyTree:
-    """This rank's ``a``, less ``logsumexp`` over all ranks. Masked entries give ``-inf``."""
+    """Subtracts the ``logsumexp`` over all ranks from this rank's ``a``.
+
+    This is the local slice of ``scipy.special.log_softmax`` of the ranks' concatenated arrays.
+
+    Args:
+        a: This rank's logarithms, a pytree of arrays. Each leaf is normalised separately.
+        axis: The axis or axes to normalise over, as for ``softmax``.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree with the shapes of this rank's ``a``. Masked entries are ``-inf``.
+
+    Communication:
+        One allreduce, as for ``logsumexp``.
+    """
     return _normalise("log_softmax", a, axis, where, comm)

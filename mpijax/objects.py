@@ -1,4 +1,9 @@
-"""Python objects, pickled. These are collectives, so no message of arrays can meet them."""
+"""Collectives that send pickled Python objects. They are eager, and cannot run under ``jit``.
+
+They use no point-to-point messages, so they can never be matched with a pending ``send`` or
+``recv`` of arrays. Throughout, ``what`` describes the call, for the ranks to compare and for error
+messages.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -16,7 +21,11 @@ from ._runtime.communicator import Comm, CommLike, check_eager, resolve, root_in
 def _gather(
     what: str, own: bytes, counts: Sequence[int], root: int | None, comm: Comm
 ) -> list[Any]:
-    """Each rank's bytes, on the root or on all ranks."""
+    """Gathers ``counts[i]`` bytes from each rank ``i`` on the root, or on all ranks if it is None.
+
+    Returns one buffer per rank, or an empty list on ranks that receive nothing. The call bypasses
+    XLA, so it first waits for the queued programs to keep calls in order.
+    """
     arrives = root in (None, comm.rank)
     joined = bytearray(sum(counts) * arrives)
     queue.wait_before_dispatch()
@@ -27,7 +36,7 @@ def _gather(
             comm._id, what, *where, own, joined, counts, -1 if root is None else root
         )
     except RuntimeError as error:
-        skipped_calls.mark_reported(error)  # the other ranks have been told
+        skipped_calls.mark_reported(error)  # The other ranks already know of this failure.
         raise
     ends = np.cumsum(counts).tolist()
     return [
@@ -35,21 +44,25 @@ def _gather(
     ] * arrives
 
 
-def gather_numbers(what: str, number: int, comm: Comm) -> list[int]:
-    """Every rank's integer, on all of them. Eager."""
+def allgather_int(what: str, number: int, comm: Comm) -> list[int]:
+    """Returns every rank's 64-bit integer on every rank, in one eager collective."""
     parts = _gather(what, number.to_bytes(8, signed=True), [8] * comm.size, None, comm)
     return [int.from_bytes(part, signed=True) for part in parts]
 
 
 def _exchange(what: str, obj: Any, sends: bool, root: int | None, comm: Comm) -> list[Any]:
-    """The pickles of the ranks that send one. A negative length announces a failure's text."""
+    """Pickles ``obj`` if ``sends`` is true, and gathers the ranks' pickles as ``_gather`` does.
+
+    The ranks exchange the lengths first. A rank that fails to pickle sends the negated length of
+    its error text instead. All ranks then gather those texts and raise the same error.
+    """
     check_eager(what.partition("(")[0] + "()")
     cause = None
     try:
         own = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL) if sends else b""
     except Exception as error:
         own, cause = f"{type(error).__name__}: {error}".encode(errors="replace"), error
-    counts = gather_numbers(what, -len(own) if cause is not None else len(own), comm)
+    counts = allgather_int(what, -len(own) if cause is not None else len(own), comm)
     if min(counts) >= 0:
         return _gather(what, own, counts, root, comm)
     lengths = [max(-count, 0) for count in counts]
@@ -59,27 +72,51 @@ def _exchange(what: str, obj: Any, sends: bool, root: int | None, comm: Comm) ->
         f"mpijax: obj cannot be pickled on rank {rank}, so nothing was sent: "
         f"{bytes(reasons[rank]).decode()}"
     )
-    skipped_calls.mark_reported(failure)  # all ranks raise it
+    skipped_calls.mark_reported(failure)  # All ranks raise, so no rank has skipped a call.
     raise failure from cause
 
 
 def _load(pickled: Any) -> Any:
+    """Unpickles a received object."""
     try:
         return pickle.loads(pickled)
     except Exception as error:
-        skipped_calls.mark_reported(error)  # the call itself has been made
+        skipped_calls.mark_reported(error)  # The collective ran, so no call was skipped.
         raise
 
 
-def everyones(what: str, obj: Any, comm: Comm) -> list[Any]:
+def allgather_pickled(what: str, obj: Any, comm: Comm) -> list[Any]:
+    """Returns a copy of every rank's ``obj`` on every rank."""
     return [*map(_load, _exchange(what, obj, True, None, comm))]
 
 
 @collective
 def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> Any:
-    """Gives every rank a copy of the root's ``obj``, of any size. Collective and eager.
+    """Broadcasts a Python object of any size from the root to every rank.
 
-    If it cannot be pickled, all ranks raise ``pickle.PicklingError``.
+    This is mpi4py's ``comm.bcast``, ordered with mpijax's other calls.
+
+    Args:
+        obj: On the root, any object that can be pickled. It is ignored on the other ranks.
+        root: The rank whose object is sent.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A copy of the root's ``obj``. The root gets a copy too.
+
+    Raises:
+        pickle.PicklingError: On all ranks, if an object cannot be pickled. No object is sent, and
+            the communicator stays usable.
+        RuntimeError: If called under a JAX transformation.
+
+    Communication:
+        Two eager collectives, for the length of the pickle and then for its bytes.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> mpijax.bcast_object({"model": "rbm"} if mpijax.rank() == 1 else None, root=1)
+        {'model': 'rbm'}
     """
     comm, root = resolve(comm), root_in(comm, root)
     return _load(_exchange(f"bcast_object(root={root})", obj, comm.rank == root, None, comm)[root])
@@ -87,12 +124,56 @@ def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> An
 
 @collective
 def allgather_object(obj: Any, *, comm: CommLike = None) -> list[Any]:
-    """Gives every rank a list of all ranks' ``obj``. Otherwise like ``bcast_object``."""
-    return everyones("allgather_object()", obj, resolve(comm))
+    """Gathers a Python object of any size from every rank on every rank.
+
+    This is mpi4py's ``comm.allgather``, ordered with mpijax's other calls.
+
+    Args:
+        obj: Any object that can be pickled.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A list with a copy of each rank's ``obj``, in rank order.
+
+    Raises:
+        pickle.PicklingError: On all ranks, if an object cannot be pickled. No object is sent, and
+            the communicator stays usable.
+        RuntimeError: If called under a JAX transformation.
+
+    Communication:
+        Two eager collectives, for the lengths of the pickles and then for their bytes.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> mpijax.allgather_object(f"rank {mpijax.rank()}")
+        ['rank 0', 'rank 1']
+    """
+    return allgather_pickled("allgather_object()", obj, resolve(comm))
 
 
 @collective
 def gather_object(obj: Any, root: int = 0, *, comm: CommLike = None) -> list[Any] | None:
-    """Like ``allgather_object``, for the root alone. The others get None."""
+    """Gathers a Python object of any size from every rank on the root.
+
+    This is mpi4py's ``comm.gather``, ordered with mpijax's other calls.
+
+    Args:
+        obj: Any object that can be pickled.
+        root: The rank that receives the objects.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        On the root, a list with a copy of each rank's ``obj`` in rank order. The other ranks get
+        None.
+
+    Raises:
+        pickle.PicklingError: On all ranks, if an object cannot be pickled. No object is sent, and
+            the communicator stays usable.
+        RuntimeError: If called under a JAX transformation.
+
+    Communication:
+        Two eager collectives, for the lengths of the pickles and then for their bytes.
+    """
     comm, root = resolve(comm), root_in(comm, root)
     return [*map(_load, _exchange(f"gather_object(root={root})", obj, True, root, comm))] or None

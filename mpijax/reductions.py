@@ -1,7 +1,10 @@
-"""Reductions over data spread across ranks.
+"""NumPy's reductions, for data that is distributed over the ranks.
 
-Each gives what NumPy gives for the ranks' arrays joined along the reduced axis, in one collective.
-``axis=None`` reduces everything and ``axis=()`` reduces across ranks only.
+Each function returns what NumPy returns for the ranks' arrays, concatenated along the reduced axis.
+Every rank summarises its own entries, and one collective merges the summaries. ``axis=None``
+reduces all axes, and ``axis=()`` reduces across ranks only.
+
+This module shadows the built-in ``sum``, ``any`` and ``all``.
 """
 
 import dataclasses
@@ -37,10 +40,39 @@ def sum(
     exact: bool = False,
     comm: CommLike = None,
 ) -> PyTree:
-    """The sum of all ranks' entries. ``sum(jnp.array([1]) | jnp.array([2, 6]))`` is 9.
+    """Sums the entries of all ranks.
 
-    With ``exact`` it is correctly rounded, like ``math.fsum``, so it has the same bits for any
-    split of the entries.
+    This is ``np.sum`` of the ranks' arrays, concatenated along the reduced axis. Unlike
+    ``allreduce``, it also reduces over the local entries.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        exact: Whether to round the sum correctly, like ``math.fsum``. The result then has the same
+            bits however the entries are ordered or split over the ranks.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks.
+
+    Communication:
+        One allreduce of the local sums. With ``exact``, each entry of the result travels as 568
+        bytes, and there is one collective for every 4,096 of those entries.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> float(mpijax.sum(x))
+        9.0
+        >>> x = jnp.array([[1e30, 1.0], [-1e30]][mpijax.rank()])
+        >>> float(mpijax.sum(x, exact=True))
+        1.0
     """
 
     def summary(s: Samples) -> Total:
@@ -66,10 +98,38 @@ def mean(
     exact: bool = False,
     comm: CommLike = None,
 ) -> PyTree:
-    """The mean of all ranks' entries, which is not the mean of the ranks' means.
+    """Computes the mean of the entries of all ranks.
 
-    ``mean(jnp.array([1]) | jnp.array([2, 6]))`` is 3. With ``exact`` it is the exact
-    ``sum`` over the count, and has the same bits for any split of the entries.
+    This is ``np.mean`` of the ranks' arrays, concatenated along the reduced axis. Every entry has
+    the same weight, so the result differs from the mean of the ranks' means when the ranks hold
+    different numbers of entries.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        exact: Whether to divide the correctly rounded ``sum`` by the count. The result then has the
+            same bits however the entries are ordered or split over the ranks.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks. Integers and booleans
+        have floating-point means.
+
+    Communication:
+        One allreduce of the local sums and counts. With ``exact``, both travel as they do for an
+        exact ``sum``.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> float(mpijax.mean(x))
+        3.0
     """
 
     def summary(s: Samples) -> Any:
@@ -84,13 +144,18 @@ def mean(
     return jax.tree.map(finish, samples, quotients("mean", comm, samples, summary))
 
 
-def _correction(weight: Array, lost: Array) -> Array:
-    """From the variance with ddof 0 to the one with less weight."""
-    freedom = weight - lost.astype(weight.dtype)
+def _ddof_factor(weight: Array, ddof: Array) -> Array:
+    """Returns the factor that turns a variance with ``ddof=0`` into a variance with ``ddof``.
+
+    ``weight`` is the number of samples or their total weight. The factor is NaN if no degrees of
+    freedom remain.
+    """
+    freedom = weight - ddof.astype(weight.dtype)
     return jnp.where(freedom > 0, weight / freedom, jnp.nan)
 
 
-def _dispersion(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree:
+def _var_or_std(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree:
+    """Computes "var" or "std". ``ddof`` may be traced, so the ranks compare it in the merge."""
     ddof = as_real(ddof, "ddof")
 
     def summary(s: Samples) -> Spread:
@@ -99,7 +164,7 @@ def _dispersion(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree
         return Spread(x, s.axes, mask, bounded=True)
 
     def finish(s: Samples, spread: SpreadResult) -> Array:
-        factor = _correction(spread.weight, ddof)
+        factor = _ddof_factor(spread.weight, ddof)
         result = spread.root(factor) if name == "std" else spread.variance * factor
         return result.astype(jnp.finfo(float_dtype(s.x.dtype)).dtype)
 
@@ -116,8 +181,38 @@ def var(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The variance of all ranks' entries, merged from each rank's count, mean and variance."""
-    return _dispersion("var", samples_of(x, axis, where, keepdims), ddof, comm)
+    """Computes the variance of the entries of all ranks.
+
+    This is ``np.var`` of the ranks' arrays, concatenated along the reduced axis. The ranks merge
+    centred moments rather than sums of squares, so a small variance survives a large mean.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        ddof: The divisor is the number of entries minus ``ddof``, and the result is NaN unless that
+            is positive. It may be traced, and must be the same on all ranks.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks. The variance of complex
+        entries is real.
+
+    Communication:
+        One allreduce of each rank's count, mean and variance.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x = jnp.array([[1.0], [2.0, 6.0]][mpijax.rank()])
+        >>> round(float(mpijax.var(x, ddof=1)), 3)
+        7.0
+    """
+    return _var_or_std("var", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
 @public("axis", "keepdims")
@@ -130,8 +225,29 @@ def std(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The square root of ``var``."""
-    return _dispersion("std", samples_of(x, axis, where, keepdims), ddof, comm)
+    """Computes the standard deviation of the entries of all ranks.
+
+    This is the square root of ``var``, but it is also correct where the variance itself would
+    overflow or underflow.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        ddof: The number subtracted from the count in the divisor, as for ``var``.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks. The result is real.
+
+    Communication:
+        One allreduce of each rank's count, mean and variance.
+    """
+    return _var_or_std("std", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
 @public("axis", "keepdims")
@@ -143,19 +259,41 @@ def prod(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """The product of all ranks' entries."""
+    """Multiplies the entries of all ranks.
 
-    def local(s: Samples) -> Array:
+    This is ``np.prod`` of the ranks' arrays, concatenated along the reduced axis. The derivative is
+    correct where entries are zero.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks.
+
+    Communication:
+        One allreduce of the local products.
+    """
+
+    def local_product(s: Samples) -> Array:
         if not is_inexact(s.x):
             return jnp.prod(s.masked(s.x, jnp.ones((), s.x.dtype)), s.axes)
         product = jnp.prod(s.masked(widened(s.x), 1), s.axes)
+        # The product of no entries is a constant. Make it depend on `x`, so that a rank without
+        # entries still takes part in the backward pass.
         return tie([product], [] if s.x.size else [s.x])[0]
 
     samples = samples_of(x, axis, where, keepdims)
     products = reducing.reduce_with(
         reducing.allreduce,
         plan_for("prod", comm, reducing.Reduction(), remark=axis_remark(samples)),
-        jax.tree.map(local, samples),
+        jax.tree.map(local_product, samples),
         "prod",
     )
     return jax.tree.map(
@@ -163,11 +301,13 @@ def prod(
     )
 
 
-def _is_any(name: str, wanted: bool, samples: PyTree, comm: CommLike) -> PyTree:
-    def summary(s: Samples) -> Total:
-        return Total(jnp.any(s.masked(s.x.astype(bool) == wanted, False), s.axes))
+def _any_or_all(name: str, decisive: bool, samples: PyTree, comm: CommLike) -> PyTree:
+    """Searches all ranks for the truth value that decides: True for "any", False for "all"."""
 
-    return summarise(name, comm, samples, summary, lambda _, found: found == wanted)
+    def summary(s: Samples) -> Total:
+        return Total(jnp.any(s.masked(s.x.astype(bool) == decisive, False), s.axes))
+
+    return summarise(name, comm, samples, summary, lambda _, found: found == decisive)
 
 
 @public("axis", "keepdims")
@@ -179,8 +319,32 @@ def any(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """Whether any entry on any rank is true."""
-    return _is_any("any", True, samples_of(x, axis, where, keepdims), comm)
+    """Tests whether any entry on any rank is true.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks. The leaves are boolean,
+        and False if there are no entries.
+
+    Communication:
+        One allreduce of the local results.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> bool(mpijax.any(mpijax.rank() == 1))
+        True
+    """
+    return _any_or_all("any", True, samples_of(x, axis, where, keepdims), comm)
 
 
 @public("axis", "keepdims")
@@ -192,12 +356,34 @@ def all(
     where: PyTree = None,
     comm: CommLike = None,
 ) -> PyTree:
-    """Whether all entries on all ranks are true."""
-    return _is_any("all", False, samples_of(x, axis, where, keepdims), comm)
+    """Tests whether all entries on all ranks are true.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        keepdims: Whether to keep the reduced axes, with length one.
+        where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
+            a pytree with the structure of the data.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks. The leaves are boolean,
+        and True if there are no entries.
+
+    Communication:
+        One allreduce of the local results.
+    """
+    return _any_or_all("all", False, samples_of(x, axis, where, keepdims), comm)
 
 
 def _with_weights(samples: PyTree, weights: PyTree, x: PyTree, axis: Axis) -> PyTree:
-    """Weights have the samples' shape, or as in NumPy that of the reduced axes, as given."""
+    """Attaches ``weights`` to the samples of each leaf, in a shape that broadcasts with them.
+
+    As in ``np.average``, the weights have either the shape of the leaf, or the shape of its reduced
+    axes in the order in which ``axis`` lists them.
+    """
 
     def expand(s: Samples, w: Array | None) -> Array | None:
         if w is None or w.shape == s.x.shape:
@@ -205,8 +391,8 @@ def _with_weights(samples: PyTree, weights: PyTree, x: PyTree, axis: Axis) -> Py
         given = s.axes if axis is None else np.atleast_1d(axis).astype(int) % max(s.x.ndim, 1)
         if w.shape != tuple(s.x.shape[i] for i in given):
             raise ValueError(
-                f"mpijax: weights has shape {w.shape}, but must have that of x, {s.x.shape}, "
-                "or of its reduced axes"
+                f"mpijax: weights has shape {w.shape}, but must have the shape of x, {s.x.shape}, "
+                "or the shape of its reduced axes"
             )
         kept = [i for i in range(s.x.ndim) if i not in s.axes]
         return jnp.expand_dims(w.transpose(np.argsort(given).tolist()), kept)
@@ -222,7 +408,36 @@ def _with_weights(samples: PyTree, weights: PyTree, x: PyTree, axis: Axis) -> Py
 def average(
     x: PyTree, axis: Axis = None, *, weights: PyTree = None, comm: CommLike = None
 ) -> PyTree:
-    """The weighted mean of all ranks' entries."""
+    """Computes the weighted mean of the entries of all ranks.
+
+    This is ``np.average`` of the ranks' arrays, concatenated along the reduced axis.
+
+    Args:
+        x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
+            reduced axes may differ between ranks, and may be zero.
+        axis: The axis or axes to reduce, in addition to the ranks. ``None`` reduces all axes, and
+            ``()`` reduces across ranks only.
+        weights: The weights of this rank's entries, as one array for all leaves or a pytree like
+            ``x``. An array has the shape of the leaf, or of its reduced axes. With None, the result
+            is ``mean(x, axis)``.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x`` without the reduced axes, the same on all ranks.
+
+    Raises:
+        ValueError: If the shape of ``weights`` does not fit ``x``.
+
+    Communication:
+        One allreduce of the local weighted sums and total weights.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> x, weight = [(1.0, 3.0), (5.0, 1.0)][mpijax.rank()]
+        >>> float(mpijax.average(x, weights=weight))
+        2.0
+    """
     if weights is None:
         return mean(x, axis, comm=comm)
 
@@ -243,11 +458,32 @@ def average(
 
 @public()
 def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = None) -> PyTree:
-    """The covariance matrix of samples of shape (samples, variables).
+    """Computes the covariance matrix of the samples of all ranks.
 
-    It is ``np.cov(x, rowvar=False, aweights=weights, ddof=ddof)``. Negative weights give NaN.
+    This is ``np.cov(x, rowvar=False, aweights=weights, ddof=ddof)`` of the ranks' concatenated
+    samples.
+
+    Args:
+        x: This rank's samples, a pytree of arrays of shape ``(samples, variables)``, or
+            ``(samples,)`` for one variable. The number of samples may differ between ranks.
+        weights: Real weights of shape ``(samples,)``, as one array for all leaves or a pytree like
+            ``x``. A negative weight makes the result NaN.
+        ddof: The number subtracted from the count in the divisor. It may be traced, and must be the
+            same on all ranks.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Returns:
+        A pytree like ``x``, the same on all ranks. Each leaf has shape ``(variables, variables)``,
+        or is a scalar if there is one variable.
+
+    Raises:
+        ValueError: If ``x`` or ``weights`` has another shape.
+        TypeError: If ``weights`` is complex.
+
+    Communication:
+        One allreduce of each rank's total weight, means and covariance matrix.
     """
-    x, lost = as_arrays(x), as_real(ddof, "ddof")
+    x, ddof_array = as_arrays(x), as_real(ddof, "ddof")
     for leaf in jax.tree.leaves(x):
         if jnp.ndim(leaf) not in (1, 2):
             raise ValueError(
@@ -267,13 +503,16 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
         return Spread(rows, (0,), w, outer=True), Spread(w, (0,), w)
 
     def finish(s: Samples, merged: Any) -> Array:
-        spread, own = merged
-        if own is None:
-            factor = _correction(spread.weight, lost)
-        else:  # The weighted mean of the weights is sum(w²) / sum(w).
-            each = scaled(own.mean, -own.weight_exponent)
-            factor = _correction(own.scaled_weight, lost.astype(each.dtype) * each)
+        spread, of_weights = merged
+        if of_weights is None:
+            factor = _ddof_factor(spread.weight, ddof_array)
+        else:
+            # NumPy divides by sum(w) - ddof * sum(w²) / sum(w). The last quotient is the weighted
+            # mean of the weights, which is scaled here by the same power of two as sum(w).
+            mean_weight = scaled(of_weights.mean, -of_weights.weight_exponent)
+            weighted_ddof = ddof_array.astype(mean_weight.dtype) * mean_weight
+            factor = _ddof_factor(of_weights.scaled_weight, weighted_ddof)
         return jnp.squeeze(times(spread.variance, factor[None])).astype(float_dtype(s.x.dtype))
 
     samples = _with_weights(samples_of(x, 0), weights, x, 0)
-    return summarise("cov", comm, samples, summary, finish, remark="", agreed=("ddof", lost))
+    return summarise("cov", comm, samples, summary, finish, remark="", agreed=("ddof", ddof_array))

@@ -1,4 +1,4 @@
-"""Checks that values which all ranks should share have not drifted apart."""
+"""Checks that values which should be the same on all ranks have not drifted apart."""
 
 import dataclasses
 import hashlib
@@ -18,7 +18,9 @@ from .comm import CommLike
 
 
 @dataclasses.dataclass(frozen=True)
-class _Names(Options):
+class _LeafNames(Options):
+    """The options of a comparison: a name for each leaf, which the error message quotes."""
+
     names: tuple[str, ...]
 
     @property
@@ -32,6 +34,7 @@ class _Names(Options):
         return dataclasses.replace(self, names=tuple(self.names[i] for i in leaves))
 
 
+# The comparison has no results, so it has no tangents, and its cotangents are zero.
 _compare = Operation(
     "assert_replicated",
     shape=lambda plan, shape: shape,
@@ -42,14 +45,18 @@ _compare = Operation(
 
 @public("caller", "argument")
 def check_replicas(x: PyTree, caller: str, argument: str, *, comm: CommLike) -> None:
+    """Raises on all ranks unless every leaf of ``x`` has the same hash on all ranks.
+
+    ``caller`` and ``argument`` name the public function and its argument in the error message.
+    """
     x = as_arrays(x, argument)
     leaves, paths = Leaves(x), [label(path) for path, _ in jax.tree.leaves_with_path(x)]
-    names = _Names(tuple(argument + path.replace("\n", " ") for path in paths))
+    names = _LeafNames(tuple(argument + path.replace("\n", " ") for path in paths))
     _compare.bind(plan_for(caller, comm, names, labels=leaves.labels), leaves.arrays)
 
 
-def comparable(x: PyTree) -> PyTree:
-    """Without the leaves that hold no data, such as a model's functions; text becomes bytes."""
+def comparable_leaves(x: PyTree) -> PyTree:
+    """Drops the callable and ``float0`` leaves of ``x``, and replaces text by its hash."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, str | bytes):
@@ -62,8 +69,25 @@ def comparable(x: PyTree) -> PyTree:
 
 @collective
 def assert_replicated(x: PyTree, *, comm: CommLike = None) -> None:
-    """Raises on all ranks, with the leaf and the ranks, unless all hold the same bits in ``x``.
+    """Checks that ``x`` has the same bits on all ranks.
 
-    It works under ``jit``, and sends a 64-bit hash of each leaf. Functions in ``x`` are ignored.
+    Use it to detect parameters that drift apart. It also works under ``jit``, where the check
+    happens each time the program runs.
+
+    Args:
+        x: A pytree of arrays, Python scalars and strings. Functions in it are ignored.
+        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+
+    Raises:
+        jax.errors.JaxRuntimeError: On all ranks, if a leaf differs. The message names the leaf and
+            the ranks.
+
+    Communication:
+        One collective, which carries a 64-bit hash of each leaf.
+
+    Examples:
+        On two ranks, this check passes:
+
+        >>> mpijax.assert_replicated({"step": 3, "total": mpijax.allreduce(mpijax.rank())})
     """
-    check_replicas(comparable(x), "assert_replicated", "x", comm=comm)
+    check_replicas(comparable_leaves(x), "assert_replicated", "x", comm=comm)

@@ -1,1 +1,1 @@
-"""The paths by which pickles written with mpijax 0.1.0 name their classes."""
+"""Keeps old pickles loading: mpijax 0.1.0 wrote class names under ``mpijax._core``."""

@@ -1,4 +1,9 @@
-"""The interface of mpi4jax 0.9: its arguments, its results off the root, and its derivatives."""
+"""A drop-in replacement for mpi4jax 0.9, implemented with mpijax's operations.
+
+The functions follow mpi4jax where it differs from mpijax: in their arguments, in what ranks other
+than the root get, and in the derivative of a sum. Each takes one array rather than a pytree.
+Importing this module applies ``MPI4JAX_DEBUG`` and ``MPI4JAX_USE_CUDA_MPI`` to mpijax's settings.
+"""
 
 import functools
 import os
@@ -42,7 +47,7 @@ __all__ = [
 _NO_TOKEN = object()
 
 
-def _refuse_token(token: Any) -> None:
+def _reject_token(token: Any) -> None:
     if token is not _NO_TOKEN:
         raise RuntimeError("mpijax: calls run in program order; remove the token argument")
 
@@ -56,7 +61,10 @@ _user_operators: dict[int, Callable[[Array, Array], Array]] = {}
 
 
 def _operator(op: MPI.Op) -> Any:
-    """A name, or for a user-defined operator a function that calls it on the host."""
+    """Converts an mpi4py operator to mpijax's name for it, or to a JAX function.
+
+    A user-defined operator becomes a function that calls the operator on the host.
+    """
     if not isinstance(op, MPI.Op):
         raise TypeError(f"mpijax: op must be an mpi4py operator such as MPI.SUM, not {op!r}")
     if op.is_predefined:
@@ -71,11 +79,13 @@ def _operator(op: MPI.Op) -> Any:
         like = jax.ShapeDtypeStruct(right.shape, right.dtype)
         return jax.pure_callback(on_host, like, left, right, vmap_method="broadcast_all")
 
-    # The same function each time, so that it compiles once. It keeps `op` and its id alive.
+    # Return the same function for every call with this operator, so that the call compiles once.
+    # The function keeps `op` alive, so no other object can reuse its id.
     return _user_operators.setdefault(id(op), user_defined)
 
 
-# In mpi4jax's convention a sum over the ranks and the identity are each other's transposes.
+# In mpi4jax's convention, a sum over the ranks and the identity are each other's transposes. In
+# mpijax's own convention the transpose of a sum is a sum, so these are separate operations.
 _sum: Operation = Operation("allreduce", transpose=lambda plan, cts, _: _identity.bind(plan, cts))
 _identity: Operation = Operation.identity(
     "transposed_sum", lambda plan, cts, _: _sum.bind(plan, cts)
@@ -89,8 +99,21 @@ def _allreduce_sum(x: Array, *, comm: CommLike) -> Array:
 
 @collective
 def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """The reduction, on every rank. The transpose of a sum is the identity."""
-    _refuse_token(token)
+    """Reduces ``x`` elementwise over all ranks. As in mpi4jax, a sum transposes to the identity.
+
+    Args:
+        x: This rank's array.
+        op: An mpi4py operator, such as ``MPI.SUM``.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The reduction on every rank, with the shape of ``x``.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     if (op := _operator(op)) == "sum":
         return _allreduce_sum(_array(x), comm=comm)
     return collectives.allreduce(_array(x), op, comm=comm)
@@ -98,36 +121,94 @@ def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOK
 
 @collective
 def allgather(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """The ranks' arrays, stacked."""
-    _refuse_token(token)
+    """Gathers every rank's ``x`` on every rank.
+
+    Args:
+        x: This rank's array.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        An array of shape ``(comm.size, *x.shape)``.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     return collectives.allgather(_array(x), comm=comm)
 
 
 @collective
 def alltoall(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """Sends row i to rank i."""
-    _refuse_token(token)
+    """Sends row ``i`` of ``x`` to rank ``i``.
+
+    Args:
+        x: An array with one row per rank.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        An array with the shape of ``x``, whose row ``i`` came from rank ``i``.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     return collectives.alltoall(_array(x), comm=comm)
 
 
 @collective
 def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
-    """Waits for all ranks."""
-    _refuse_token(token)
+    """Waits until all ranks have reached this call.
+
+    Args:
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Communication:
+        One collective, which carries no data.
+    """
+    _reject_token(token)
     collectives.barrier(comm=comm)
 
 
 @collective
 def bcast(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """The root's array."""
-    _refuse_token(token)
+    """Broadcasts the root's ``x`` to every rank.
+
+    Args:
+        x: An array with the same shape and dtype on all ranks.
+        root: The rank whose array is sent.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The root's array.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     return collectives.bcast(_array(x), root, comm=comm)
 
 
 @collective
 def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """The ranks' arrays, stacked, on the root. The others get their ``x`` back."""
-    _refuse_token(token)
+    """Gathers every rank's ``x`` on the root.
+
+    Args:
+        x: This rank's array.
+        root: The rank that receives the arrays.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        An array of shape ``(comm.size, *x.shape)`` on the root, and ``x`` on the other ranks.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     rows = collectives.gather(_array(x), root, comm=comm)
     return rows if resolve(comm).rank == root else x
 
@@ -136,43 +217,96 @@ def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) 
 def reduce(
     x: Any, op: MPI.Op, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN
 ) -> Array:
-    """The reduction, on the root. The others get their ``x`` back."""
-    _refuse_token(token)
+    """Reduces ``x`` elementwise over all ranks, and returns the result on the root.
+
+    Args:
+        x: This rank's array.
+        op: An mpi4py operator, such as ``MPI.SUM``.
+        root: The rank that receives the result.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The reduction on the root, and ``x`` on the other ranks.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     total = collectives.reduce(_array(x), _operator(op), root, comm=comm)
     return total if resolve(comm).rank == root else x
 
 
 @collective
 def scan(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """The reduction over the ranks up to and including this one."""
-    _refuse_token(token)
+    """Computes an inclusive prefix reduction over the ranks.
+
+    Args:
+        x: This rank's array.
+        op: An mpi4py operator, such as ``MPI.SUM``.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The reduction of ``x`` over the ranks up to and including this rank.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     return collectives.scan(_array(x), _operator(op), comm=comm)
 
 
 @collective
 def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
-    """This rank's row of the root's array. The others pass an array like one row."""
-    _refuse_token(token)
+    """Sends row ``i`` of the root's ``x`` to rank ``i``.
+
+    Args:
+        x: On the root, an array with one row per rank. The other ranks pass an array with the shape
+            and dtype of one row.
+        root: The rank whose array is split.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        This rank's row.
+
+    Communication:
+        One collective.
+    """
+    _reject_token(token)
     x, comm = _array(x), resolve(comm)
-    whole = x if comm.rank == root else jax.ShapeDtypeStruct((comm.size, *x.shape), x.dtype)
-    return collectives.scatter(whole, root, comm=comm)
+    root_shape = x if comm.rank == root else jax.ShapeDtypeStruct((comm.size, *x.shape), x.dtype)
+    return collectives.scatter(root_shape, root, comm=comm)
 
 
 def send(x: Any, dest: int, *, tag: int = 0, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
-    """Sends an array."""
-    _refuse_token(token)
+    """Sends ``x`` to another rank.
+
+    Args:
+        x: The array to send.
+        dest: The rank to send to.
+        tag: The tag of the message.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Communication:
+        One point-to-point message.
+    """
+    _reject_token(token)
     p2p.send(_array(x), dest, tag=tag, comm=comm)
 
 
 def _wildcards(source: int, tag: int) -> tuple[Any, Any]:
+    """Replaces MPI's integer wildcards by mpijax's ``ANY_SOURCE`` and ``ANY_TAG``."""
     return (
         ANY_SOURCE if source == MPI.ANY_SOURCE else source,
         ANY_TAG if tag == MPI.ANY_TAG else tag,
     )
 
 
-def _report(status: MPI.Status | None, received: Array, found: Status) -> Array:
-    """Fills the user's status object when the call runs."""
+def _fill_status(status: MPI.Status | None, received: Array, found: Status) -> Array:
+    """Returns ``received``, and fills in the user's status object when the call runs."""
     size = received.size * received.dtype.itemsize
 
     def fill(source: Any, tag: Any) -> None:
@@ -196,10 +330,27 @@ def recv(
     status: MPI.Status | None = None,
     token: Any = _NO_TOKEN,
 ) -> Array:
-    """Receives an array like ``x``."""
-    _refuse_token(token)
+    """Receives an array from another rank.
+
+    Args:
+        x: An array with the shape and dtype of the message. Its values are not used.
+        source: The rank to receive from, or ``MPI.ANY_SOURCE``.
+        tag: The tag to match, or ``MPI.ANY_TAG``.
+        status: An ``MPI.Status`` to fill in when the call runs.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The received array.
+
+    Communication:
+        One point-to-point message.
+    """
+    _reject_token(token)
     source, tag = _wildcards(source, tag)
-    return _report(status, *p2p.recv(_array(x), source, tag=tag, return_status=True, comm=comm))
+    return _fill_status(
+        status, *p2p.recv(_array(x), source, tag=tag, return_status=True, comm=comm)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -209,10 +360,14 @@ def _exchange(x: Array, like: Array, peers: dict[str, Any], tags: dict[str, Any]
 
 @_exchange.defjvp
 def _exchange_jvp(peers: dict[str, Any], tags: dict[str, Any], primals: Any, tangents: Any) -> Any:
-    """The default tag is a wildcard, so derivatives take a fixed one and rely on their order."""
+    """Exchanges the tangents with tag 0, whatever the tags of the primal call are.
+
+    mpi4jax's default receive tag is ``ANY_TAG``, and mpijax cannot differentiate a receive with a
+    wildcard. With a fixed tag, the order of the messages matches the tangents instead.
+    """
     result = _exchange(*primals, peers, tags)
-    dot = p2p.sendrecv(tangents[0], like=tangents[1], **peers)
-    return result, (dot, Status(*[np.zeros((), jax.dtypes.float0)] * 2))  # type: ignore[arg-type]
+    tangent = p2p.sendrecv(tangents[0], like=tangents[1], **peers)
+    return result, (tangent, Status(*[np.zeros((), jax.dtypes.float0)] * 2))  # type: ignore[arg-type]
 
 
 def sendrecv(
@@ -227,31 +382,66 @@ def sendrecv(
     status: MPI.Status | None = None,
     token: Any = _NO_TOKEN,
 ) -> Array:
-    """Sends ``sendbuf``, and receives an array like ``recvbuf``."""
-    _refuse_token(token)
+    """Sends ``sendbuf`` to one rank while receiving an array from another rank.
+
+    Args:
+        sendbuf: The array to send.
+        recvbuf: An array with the shape and dtype of the incoming message. Its values are not used.
+        source: The rank to receive from, or ``MPI.ANY_SOURCE``.
+        dest: The rank to send to.
+        sendtag: The tag of the outgoing message.
+        recvtag: The tag of the incoming message, or ``MPI.ANY_TAG``.
+        status: An ``MPI.Status`` to fill in when the call runs.
+        comm: The communicator. The default is the world.
+        token: Must be left out, because calls run in program order.
+
+    Returns:
+        The received array.
+
+    Communication:
+        One point-to-point message out and one in.
+    """
+    _reject_token(token)
     source, recvtag = _wildcards(source, recvtag)
     peers, tags = (
         {"source": source, "dest": dest, "comm": comm},
         {"tag": sendtag, "recv_tag": recvtag},
     )
-    return _report(status, *_exchange(_array(sendbuf), jnp.asarray(recvbuf), peers, tags))
+    return _fill_status(status, *_exchange(_array(sendbuf), jnp.asarray(recvbuf), peers, tags))
 
 
 def has_cuda_support() -> bool:
-    """Always true: every build opens CUDA at run time."""
+    """Reports whether this build supports CUDA.
+
+    Returns:
+        Always True, because every build of mpijax loads CUDA at run time.
+
+    Communication:
+        None.
+    """
     return True
 
 
 def has_sycl_support() -> bool:
-    """Always false."""
+    """Reports whether this build supports SYCL.
+
+    Returns:
+        Always False.
+
+    Communication:
+        None.
+    """
     return False
 
 
-def _variable(name: str) -> bool | None:
+def _environment_flag(name: str) -> bool | None:
+    """Reads a boolean environment variable, or returns None if it is unset or empty."""
     return parse("log", os.environ[name], name) if os.environ.get(name) else None
 
 
-if _variable("MPI4JAX_DEBUG"):
+if _environment_flag("MPI4JAX_DEBUG"):
     config.log = True
-if (_aware := _variable("MPI4JAX_USE_CUDA_MPI")) is not None and config.gpu_transport == "auto":
-    config.gpu_transport = "mpi" if _aware else "staged"
+if (
+    _use_cuda_mpi := _environment_flag("MPI4JAX_USE_CUDA_MPI")
+) is not None and config.gpu_transport == "auto":
+    config.gpu_transport = "mpi" if _use_cuda_mpi else "staged"
