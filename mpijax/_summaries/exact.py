@@ -1,4 +1,7 @@
-"""Sums and means whose bits do not depend on how the samples are split."""
+"""Exact sums and means, whose bits do not depend on how the samples are split over the ranks.
+
+This file arranges the samples as rows of real floats, which the operation ``exact_sum`` adds up.
+"""
 
 import math
 from typing import Any
@@ -15,18 +18,25 @@ from .samples import Samples, axis_remark
 
 
 def _as_floats(x: Array, dtype: Any) -> list[Array]:
-    """Terms that add up to the integers, each of which is exact even in float32."""
+    """Splits integers into 16-bit digits, and returns floats that add up to the integers.
+
+    Each of these floats is exact, even in float32.
+    """
     *lower, top = range(0, 8 * x.dtype.itemsize, 16)
     digits = [(x >> shift & 0xFFFF, shift) for shift in lower] + [(x >> top, top)]
     return [digit.astype(dtype) * 2.0**shift for digit, shift in digits]
 
 
 def _as_rows(s: Samples, as_floats: bool) -> Array:
-    """The reduced axes as one, in front. A complex number's parts lie along a last axis."""
+    """Returns the samples with the reduced axes flattened into the first axis.
+
+    Masked samples become zero. The real and imaginary parts of complex samples lie along a new last
+    axis. Integers are converted to floats only if ``as_floats`` is set.
+    """
     x = jnp.moveaxis(s.masked(s.x, jnp.zeros((), s.x.dtype)), s.axes, range(len(s.axes)))
     x = x.reshape(math.prod(x.shape[: len(s.axes)]), *x.shape[len(s.axes) :])
     if not as_floats and not is_inexact(x):
-        return jnp.sum(x, 0, keepdims=True)  # which is exact as it is
+        return jnp.sum(x, 0, keepdims=True)  # A sum of integers is already exact.
     if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
         return lax.concatenate(_as_floats(x, float_dtype(x.dtype)), 0)
     if not jnp.iscomplexobj(x := widened(x)):
@@ -35,7 +45,7 @@ def _as_rows(s: Samples, as_floats: bool) -> Array:
 
 
 def _count_rows(s: Samples, like: Array) -> Array:
-    """Floats that add up to the number of samples, exactly even in float32."""
+    """Returns rows of floats that add up to the number of samples, exactly even in float32."""
     low, high = jnp.unstack(s.count().words, axis=-1)
     rows = jnp.stack([*_as_floats(low, like.dtype), high.astype(like.dtype) * 2.0**32])
     rows = lax.expand_dims(rows, range(rows.ndim, like.ndim))
@@ -43,7 +53,7 @@ def _count_rows(s: Samples, like: Array) -> Array:
 
 
 def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
-    """The "sum" or the "mean" of each leaf, in one collective."""
+    """Returns the exact sum or mean of each leaf, in one collective. ``name`` says which."""
     found, structure = jax.tree.flatten_with_path(samples)
     averages = name == "mean"
     labels, operands = [], []

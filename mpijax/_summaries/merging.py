@@ -1,4 +1,4 @@
-"""Merges any number of summaries across the ranks in one collective, and differentiates that."""
+"""Merges any number of summaries over the ranks in one allreduce, and differentiates the merge."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,11 @@ from .records import Agreed, Summary
 
 
 def record_of(summary: Summary) -> Array:
+    """Returns the summary's record, which depends on the samples even if this rank has none.
+
+    JAX would otherwise treat the record of an empty array as a constant, and this rank would miss
+    the backward pass (see _primitive/anchors.py).
+    """
     return tie([summary.record()], empties_in(summary))[0]
 
 
@@ -26,23 +31,28 @@ def no_tangent(x: Array) -> SymbolicZero:
 
 
 def tangent_of(function: Callable[[Any], Any], x: PyTree, tangents: PyTree) -> Any:
-    """That of ``function(x)``, given tangents of which some are symbolic zeros."""
+    """Returns the tangent of ``function(x)``. Some of ``tangents`` may be symbolic zeros."""
     leaves, structure = jax.tree.flatten(x)
     dots = enumerate(jax.tree.leaves(tangents))
-    moving = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
+    nonzero = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
 
-    def of_moved(moved: dict[int, Array]) -> Any:
-        mixed = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+    def of_varying(varying: dict[int, Array]) -> Any:
+        mixed = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
         return function(jax.tree.unflatten(structure, mixed))
 
-    return jax.jvp(of_moved, ({i: leaves[i] for i in moving},), (moving,))[1]
+    return jax.jvp(of_varying, ({i: leaves[i] for i in nonzero},), (nonzero,))[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def results_of(
     plan: Plan | None, summaries: list[Summary], merged: list[Array] | None
 ) -> list[Any]:
-    """Sends the records, unless they are ``merged`` already. Without a plan, nothing is sent."""
+    """Merges the summaries' records over the ranks, and returns each summary's result.
+
+    If the caller has merged the records already, it passes them as ``merged``, and only the
+    derivative communicates. If ``plan`` is None, nothing is sent, and the results describe this
+    rank's samples.
+    """
     if merged is None:
         merged = [record_of(summary) for summary in summaries]
         merged = merged if plan is None else allreduce.bind(plan, merged)
@@ -50,6 +60,7 @@ def results_of(
 
 
 def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Differentiates each summary's ``residual`` locally, and sums the tangents over the ranks."""
     results = results_of(plan, *primals)
 
     def residuals(summaries: list[Summary]) -> list[Any]:
@@ -58,9 +69,10 @@ def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, A
     local = tangent_of(residuals, primals[0], tangents[0])
     flat = jax.tree.leaves(local, is_leaf=lambda part: part is None)
     parts = [part for part in flat if part is not None]
-    moving = [dot for dot in jax.tree.leaves(tangents[0]) if not isinstance(dot, SymbolicZero)]
-    anchor = anchor_of([dot for dot in moving if is_inexact(dot)])
-    parts = [tie([part], anchor)[0] for part in parts]  # so that all ranks batch the same ones
+    nonzero = [dot for dot in jax.tree.leaves(tangents[0]) if not isinstance(dot, SymbolicZero)]
+    anchor = anchor_of([dot for dot in nonzero if is_inexact(dot)])
+    # Make each part depend on all input tangents, so that vmap batches the same parts on all ranks.
+    parts = [tie([part], anchor)[0] for part in parts]
     values = [y for y, part in zip(jax.tree.leaves(results), flat, strict=True) if part is not None]
     if plan is not None:
         plan = summing(plan.replace(labels=("",) * len(parts)))
@@ -76,15 +88,15 @@ def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, A
 results_of.defjvp(_results_jvp, symbolic_zeros=True)
 
 
-def alone(summary: Summary) -> Any:
-    """The result for this rank's samples."""
+def local_result(summary: Summary) -> Any:
+    """Returns the summary's result for this rank's samples only, without communicating."""
     return results_of(None, [summary], None)[0]
 
 
-def planned(
+def plan_merge(
     name: str, comm: CommLike, summaries: PyTree, remark: str, **options: Any
 ) -> tuple[Plan[Reduction], list[Summary], Any]:
-    """The plan of the merge, the summaries in a row, and their tree."""
+    """Returns the plan of the allreduce, the summaries as a flat list, and their tree structure."""
     found, tree = jax.tree.flatten_with_path(summaries, is_leaf=lambda s: isinstance(s, Summary))
     labels, leaves = tuple(label(path) for path, _ in found), [summary for _, summary in found]
     reduction = Reduction(tuple(summary.op for summary in leaves), **options)
@@ -99,13 +111,19 @@ def merge(
     count_errors: CountErrors | None = None,
     agreed: tuple[str, Array] | None = None,
 ) -> PyTree:
-    """Replaces each summary in the tree by its result over all ranks.
+    """Replaces each summary in a pytree by its result over all ranks, in one allreduce.
 
-    All ranks must have the same ``remark``, and the same value of the argument that ``agreed``
-    names.
+    Args:
+        name: The name of the public function, for error messages.
+        comm: The communicator. The default is ``mpijax.world()``.
+        summaries: A pytree with a ``Summary`` at each leaf.
+        remark: A description of static arguments, which must be the same on all ranks.
+        count_errors: The messages to raise if a ``BoundedCount`` is out of range.
+        agreed: The name and value of an argument that may be traced. The value travels with the
+            records, and all ranks raise an error if it differs between them.
     """
     errors = count_errors or CountErrors()
-    plan, leaves, tree = planned(name, comm, summaries, remark, count_errors=errors)
+    plan, leaves, tree = plan_merge(name, comm, summaries, remark, count_errors=errors)
     if agreed:
         argument, value = agreed
         leaves.append(Agreed(jax.lax.stop_gradient(value)))

@@ -1,8 +1,12 @@
-"""Summaries of samples, any number of which merge across ranks in one collective.
+"""Summaries of samples, any number of which can be merged over the ranks in one allreduce.
 
-Each turns this rank's samples into a record that a native kernel merges (csrc/reduce/summaries.h).
-For derivatives it also has a ``residual``: a local function of the samples, with the merged result
-held fixed, whose derivative summed over the ranks is that of the result.
+A summary holds this rank's samples, and condenses them into a record: a few numbers along the last
+axis of an array. A C++ kernel merges the records of all ranks (csrc/reduce/summaries.h), and the
+summary unpacks the merged record into its result.
+
+JAX cannot differentiate those kernels, so a summary also defines a ``residual``. This is a local
+function of the samples, in which the merged result is held fixed. Its derivative, summed over the
+ranks, is the derivative of the result.
 """
 
 import dataclasses
@@ -22,39 +26,46 @@ Axes = tuple[int, ...]
 
 
 def static(**options: Any) -> Any:
+    """Declares a field of a summary that is static metadata rather than a pytree leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 def stack(*fields: Any, dtype: Any = None) -> Array:
+    """Broadcasts the fields, and stacks them along a new last axis to form records."""
     return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(f, dtype) for f in fields)), axis=-1)
-
-
-def rescale(source: Array, target: Array) -> Array:
-    """exp(source - target), which is 1 for equal infinities too."""
-    return jnp.exp(jnp.where(source == target, 0, source - target))
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class Summary:
+    """The base class of summaries. Each subclass becomes a frozen dataclass and a pytree.
+
+    Attributes:
+        op: The name of the reduction operator that merges the records.
+    """
+
     op: str
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
     def record(self) -> Array:
+        """Returns the array that this rank contributes to the allreduce."""
         raise NotImplementedError
 
     def unpack(self, record: Array) -> Any:
-        """The result, given the merged record."""
+        """Returns the result that the merged record stands for."""
         return record
 
     def residual(self, result: Any) -> Any:
-        """A tree like the result, with None where that has no derivative."""
+        """Returns local values whose derivatives, summed over the ranks, are those of ``result``.
+
+        They form a pytree like ``result``, with None for each part that has no derivative.
+        """
         return jax.tree.map(lambda _: None, result)
 
 
 class Total(Summary):
-    """The sum over ranks."""
+    """The sum of ``x`` over the ranks."""
 
     x: Array
     op = "sum"
@@ -67,14 +78,14 @@ class Total(Summary):
 
 
 class ScaledResult(NamedTuple):
-    """value * 2**exponent"""
+    """The number ``value * 2**exponent``."""
 
     exponent: Any
     value: Array
 
 
 class ScaledSum(Summary):
-    """The sum over ranks of ``x * 2**exponent``, with the largest of their exponents."""
+    """The sum of ``x * 2**exponent`` over the ranks. The result has the largest exponent."""
 
     x: Array
     exponent: Array
@@ -95,7 +106,7 @@ class ScaledSum(Summary):
 
 
 class WeightedSum(ScaledSum):
-    """The sum of all ranks' ``x * weights``, with the exponent of the largest weight."""
+    """The sum of ``x * weights`` over ``axes`` and ranks, with the largest weight's exponent."""
 
     weights: Array
     axes: Axes = static()
@@ -116,7 +127,11 @@ class WeightedSum(ScaledSum):
 
 
 class Agreed(Summary):
-    """Real numbers, maybe traced. Unless all ranks have the same, all raise."""
+    """Checks that all ranks have the same real numbers ``x``, which may be traced.
+
+    The record holds the bits of ``x`` and their complement, and is merged by a bitwise or. A bit
+    that ends up set in both differs between the ranks, and then all ranks raise an error.
+    """
 
     x: Array
     op = "agreed"
@@ -127,8 +142,10 @@ class Agreed(Summary):
 
 
 def _words(count: Array | int) -> Array:
+    """Splits non-negative integers into two uint32 words, low then high, along a new last axis."""
     if isinstance(count, int):
         return jnp.asarray(np.array([count % 2**32, count >> 32], np.uint32))
+    # Shift in two steps, so that neither shift spans the whole width of a 32-bit integer.
     return stack(count, count >> 31 >> 1).astype(jnp.uint32)
 
 
@@ -137,22 +154,23 @@ def _largest_integer() -> int:
 
 
 class Count(Summary):
-    """An exact 64-bit count as two words, low then high, so that it needs no 64-bit types."""
+    """An exact 64-bit count, stored as two uint32 words (low, high) so that it needs no x64."""
 
     words: Array
     op = "count"
 
     @staticmethod
     def of(shape: tuple[int, ...], axes: Axes, where: Array | None) -> "Count":
-        """The number of entries along ``axes`` that ``where`` selects."""
-        most = math.prod(shape[axis] for axis in axes)
+        """Counts the entries along ``axes`` that ``where`` selects, or all if ``where`` is None."""
+        max_count = math.prod(shape[axis] for axis in axes)
         if where is None:
-            return Count(_words(most))
-        if most > max(2**32 - 1, _largest_integer()):
+            return Count(_words(max_count))
+        if max_count > max(2**32 - 1, _largest_integer()):
             raise OverflowError(
-                "mpijax: where= over 2**32 entries on one rank needs jax_enable_x64"
+                "mpijax: counting a where= mask of 2**32 or more entries on one rank needs "
+                "jax_enable_x64; enable it, or reduce the array in parts"
             )
-        return Count(_words(jnp.sum(where, axes, jnp.uint32 if most < 2**32 else jnp.uint64)))
+        return Count(_words(jnp.sum(where, axes, jnp.uint32 if max_count < 2**32 else jnp.uint64)))
 
     def record(self) -> Array:
         return self.words
@@ -169,12 +187,16 @@ class Count(Summary):
         return low + high * 2**16 * 2**16
 
     def as_integer(self) -> Array:
-        """For a count that is known to fit, such as a bounded one."""
+        """Returns the count in JAX's default integer type. It must fit, as a bounded count does."""
         return self.astype(jnp.result_type(int))
 
 
 class BoundedCount(Summary):
-    """A count and its limit. Above that, all ranks raise one of the merge's ``count_errors``."""
+    """A count with a limit, which is the same on all ranks.
+
+    If the merged count exceeds the limit, all ranks raise one of the ``count_errors`` that were
+    passed to ``merge``.
+    """
 
     words: Array
     limit: Array
@@ -182,7 +204,7 @@ class BoundedCount(Summary):
 
     @staticmethod
     def of(count: int, limit: Array | None = None) -> "BoundedCount":
-        """The limit is never above the largest integer of JAX's default type."""
+        """Summarises a local count. The limit is capped at JAX's largest default integer."""
         largest = _largest_integer()
         if limit is None:
             return BoundedCount(_words(count), _words(largest))
@@ -197,7 +219,13 @@ class BoundedCount(Summary):
 
 
 class FirstMax(Summary):
-    """The index, among all ranks' samples, of the first one with the largest keys."""
+    """The index of the first sample with the largest keys, among the samples of all ranks.
+
+    Attributes:
+        index: The local index of this rank's first largest sample.
+        keys: One or two sort keys of that sample, which are compared in order.
+        count: The number of samples on this rank.
+    """
 
     index: Array
     keys: list[Array]
@@ -216,7 +244,12 @@ class FirstMax(Summary):
 
 
 class LogSumResult(NamedTuple):
-    """exp(shift) * (top + rest). Only ``rest`` has a derivative, which is that of the sum."""
+    """The number ``exp(shift) * (top + rest)``.
+
+    ``top`` sums the terms whose exponent equals ``shift``, and ``rest`` sums the other terms. They
+    are kept apart so that ``log1p`` can preserve a tiny ``rest``. Only ``rest`` has a derivative,
+    which is the derivative of ``top + rest``.
+    """
 
     shift: Array
     top: Array
@@ -224,14 +257,14 @@ class LogSumResult(NamedTuple):
 
 
 def _times_exp(b: Array, gap: Array) -> Array:
-    """``b * exp(gap)``, in two steps where the power alone would underflow."""
+    """Returns ``b * exp(gap)``, in two steps where ``exp(gap)`` alone would underflow."""
     floor = math.log(jnp.finfo(gap.dtype).tiny) + 1
     excess = jnp.clip(jax.lax.stop_gradient(gap.real) - floor, floor, 0).astype(gap.dtype)
     return b * jnp.exp(gap - excess) * jnp.exp(excess)
 
 
 class LogSum(Summary):
-    """The sum of ``b * exp(a)``."""
+    """The sum of ``b * exp(a)`` over ``axes`` and ranks. If ``b`` is None, it counts as 1."""
 
     a: Array
     b: Array | None
@@ -242,11 +275,12 @@ class LogSum(Summary):
         a = self.a if self.b is None else jnp.where(self.b != 0, self.a, -jnp.inf)
         shift = jnp.max(a.real, self.axes, keepdims=True, initial=-jnp.inf)
         at_top = a.real == shift
-        gaps = jnp.where(at_top, 0, a.real - shift)  # inf - inf would be NaN
+        gaps = jnp.where(at_top, 0, a.real - shift)  # This avoids inf - inf, which is NaN.
         gaps = jax.lax.complex(gaps, a.imag) if jnp.iscomplexobj(a) else gaps
         terms = jnp.exp(gaps) if self.b is None else _times_exp(self.b, gaps)
         terms = jnp.where(a.real == -jnp.inf, 0, terms)
-        sides = np.array([True, False]).reshape(2, *[1] * a.ndim)  # one kernel for both sums
+        # Stack the masks of `top` and `rest`, so that XLA computes both sums in one kernel.
+        sides = np.array([True, False]).reshape(2, *[1] * a.ndim)
         top, rest = jnp.sum(jnp.where(at_top == sides, terms, 0), [axis + 1 for axis in self.axes])
         return stack(jnp.squeeze(shift, self.axes), top, rest)
 
@@ -258,7 +292,8 @@ class LogSum(Summary):
         gap = self.a - shift
         if self.b is None:
             terms = jnp.exp(gap)
-        else:  # where b is zero, a may lie far above the shift
+        else:
+            # Cap the gap, so that exp stays finite. Where b is zero, a may be far above the shift.
             ceiling = math.log(jnp.finfo(gap.dtype).max) - 1
             terms = _times_exp(self.b, jnp.where(gap.real < ceiling, gap, ceiling))
         return result._replace(shift=None, top=None, rest=jnp.sum(terms, self.axes))  # type: ignore[arg-type]

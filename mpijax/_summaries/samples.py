@@ -1,4 +1,4 @@
-"""The arguments that all reductions over spread data share: pytree, axis, mask and dtype."""
+"""Handles the arguments that all reductions share: the pytree, the axes and the mask."""
 
 import dataclasses
 import math
@@ -19,7 +19,10 @@ Axis: TypeAlias = int | Sequence[int] | None
 
 
 def per_leaf(extra: PyTree, x: PyTree, argument: str) -> list[Array | None]:
-    """An argument such as ``where`` for each leaf of ``x``: one for all, or a matching tree."""
+    """Returns the value of an argument such as ``where`` for each leaf of ``x``.
+
+    ``extra`` is None, one array for all leaves, or a pytree with the structure of ``x``.
+    """
     structure: Any = jax.tree.structure(x)
     if extra is None:
         return [None] * structure.num_leaves
@@ -42,7 +45,7 @@ def broadcast_to(extra: Array, shape: tuple[int, ...], argument: str) -> Array:
 
 
 def as_real(value: Any, argument: str, scalar: bool = True) -> Array:
-    """An argument such as ``ddof``, which may be traced."""
+    """Returns an argument such as ``ddof`` as a real array. The argument may be traced."""
     try:
         array = jnp.asarray(value) if value is not None and not isinstance(value, str) else None
     except (TypeError, ValueError):
@@ -55,7 +58,7 @@ def as_real(value: Any, argument: str, scalar: bool = True) -> Array:
 
 
 def as_array(value: Any, argument: str) -> Array:
-    """An argument that is one array, never a pytree."""
+    """Converts an argument that must be one array, and cannot be a pytree of arrays."""
     leaves = as_arrays(value, argument)
     try:
         if value is not None:
@@ -66,6 +69,7 @@ def as_array(value: Any, argument: str) -> Array:
 
 
 def as_mask(where: Array | None, shape: tuple[int, ...]) -> Array | None:
+    """Checks that ``where`` is boolean, and broadcasts it to ``shape``. None stays None."""
     if where is not None and where.dtype != jnp.bool_:
         raise TypeError(f"mpijax: where must be boolean, not {where.dtype}")
     return None if where is None else broadcast_to(where, shape, "where")
@@ -73,7 +77,15 @@ def as_mask(where: Array | None, shape: tuple[int, ...]) -> Array | None:
 
 @dataclasses.dataclass(frozen=True)
 class Samples:
-    """One leaf of this rank's data."""
+    """One leaf of this rank's data, with the arguments that say how to reduce it.
+
+    Attributes:
+        x: The data.
+        axes: The axes to reduce, non-negative and in ascending order.
+        where: A mask with the shape of ``x``, or None if all entries count.
+        keepdims: Whether the result keeps the reduced axes, with length 1.
+        weights: The weights of the entries, for a weighted reduction.
+    """
 
     x: Array
     axes: Axes
@@ -82,11 +94,12 @@ class Samples:
     weights: Any = None
 
     def masked(self, x: Array, fill: Any) -> Array:
-        # For empty input jnp.where returns its first branch, so that has to be `x`.
+        # Keep `x` as the first branch. For an empty input jnp.where returns its first branch, and
+        # the result must still depend on `x`.
         return x if self.where is None else jnp.where(self.where, x, fill)
 
     def flattened(self) -> Array:
-        """With the reduced axes as one, at the end."""
+        """Returns the data with the reduced axes flattened into the last axis."""
         kept = self.x.ndim - len(self.axes)
         x = jnp.moveaxis(self.x, self.axes, range(kept, self.x.ndim))
         return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
@@ -95,6 +108,7 @@ class Samples:
         return Count.of(self.x.shape, self.axes, self.where)
 
     def shaped(self, result: Array) -> Array:
+        """Restores the reduced axes of ``result`` with length 1, if ``keepdims`` is set."""
         return jnp.expand_dims(result, self.axes) if self.keepdims else result
 
 
@@ -110,7 +124,7 @@ def _axes(axis: Axis, ndim: int) -> Axes:
 
 
 def samples_of(x: PyTree, axis: Axis, where: PyTree = None, keepdims: bool = False) -> PyTree:
-    """The tree with ``Samples`` at each leaf."""
+    """Checks the arguments of a reduction, and returns ``x`` with a ``Samples`` at each leaf."""
     leaves, structure = jax.tree.flatten(as_arrays(x))
     if any(map(is_key, leaves)):
         raise TypeError("mpijax: x holds random keys, which can be moved but not reduced")
@@ -122,7 +136,11 @@ def samples_of(x: PyTree, axis: Axis, where: PyTree = None, keepdims: bool = Fal
 
 
 def axis_remark(samples: PyTree) -> str:
-    """The axes as the ranks compare them. Ranks that reduce all axes may have different numbers."""
+    """Describes the reduced axes, in the text that the ranks compare to detect a mismatch.
+
+    Reducing all axes is described as ``axis=None``, so that the arrays may then have a different
+    number of dimensions on each rank.
+    """
     axes = ["None" if len(s.axes) == s.x.ndim else str(s.axes) for s in jax.tree.leaves(samples)]
     if set(axes) <= {"None"}:
         return ""
@@ -137,7 +155,11 @@ def summarise(
     finish: Callable[[Samples, Any], Array],
     **options: Any,
 ) -> PyTree:
-    """Summarises each leaf, merges all summaries in one collective, and finishes each leaf."""
+    """Reduces each leaf of ``samples`` over all ranks, in one collective.
+
+    ``summary`` summarises a leaf, and ``finish`` computes the leaf's value from the merged result.
+    ``options`` are passed to ``merge``.
+    """
     options = {"remark": axis_remark(samples), **options}
     merged = merge(name, comm, jax.tree.map(summary, samples), **options)
     return jax.tree.map(lambda s, result: s.shaped(finish(s, result)), samples, merged)

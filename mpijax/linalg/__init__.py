@@ -1,4 +1,7 @@
-"""Linear algebra of vectors that are split over the ranks. A vector is any pytree of arrays."""
+"""Linear algebra for vectors and matrices that are split over the ranks.
+
+A vector is any pytree of arrays. Each rank holds its own part of the vector, which may be empty.
+"""
 
 from .krylov import cg, gmres
 from .least_squares import lstsq

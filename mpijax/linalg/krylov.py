@@ -1,4 +1,7 @@
-"""Conjugate gradients and GMRES, with few collectives."""
+"""The conjugate gradient method and GMRES, in forms that need few collectives per iteration.
+
+Each method is written as a ``Cycle``. solving.py adds the restarts and the derivatives.
+"""
 
 import functools
 from typing import NamedTuple
@@ -16,10 +19,11 @@ from .vectors import matmul
 
 
 def _inner(a: Pieces, b: Pieces) -> Array:
+    """Returns this rank's contribution to the real part of the inner product."""
     return jnp.sum(jnp.stack([jnp.sum((x.conj() * y).real) for x, y in zip(a, b, strict=True)]))
 
 
-def _plus(a: Pieces, factor: Array, b: Pieces) -> Pieces:
+def _axpy(a: Pieces, factor: Array, b: Pieces) -> Pieces:
     return [x + factor * y for x, y in zip(a, b, strict=True)]
 
 
@@ -29,49 +33,57 @@ def _cg_cycle(
     operator: FlatOperator,
     precondition: FlatOperator,
     residual: Array,
-    goal: Array,
+    target: Array,
     budget: Array,
 ) -> tuple[Array, Array, Array]:
-    """In the form of Chronopoulos and Gear (1989), whose inner products are all due at once."""
+    """Runs conjugate gradients until the residual's norm reaches ``target``. It is a ``Cycle``.
+
+    It uses the recurrence of Chronopoulos and Gear (1989) rather than the textbook's, because all
+    inner products of an iteration then fit in one allreduce.
+    """
 
     class State(NamedTuple):
         x: Pieces
         r: Pieces
         direction: Pieces
-        image: Pieces  # operator(direction)
+        image: Pieces  # This equals operator(direction).
         alpha: Array
         gamma: Array
         steps: Array
-        goes_on: Array
+        continues: Array
 
     def step(s: State) -> State:
         u = layout.split(precondition(layout.join(s.r)))
         w = layout.split(operator(layout.join(u)))
         products = jnp.stack([_inner(s.r, u), _inner(u, w), _inner(s.r, s.r)])
         gamma, delta, square = allreduce(products, comm=comm)
-        goes_on = (square > goal**2) & (s.steps < budget)
+        continues = (square > target**2) & (s.steps < budget)
         beta = jnp.where(s.steps > 0, gamma / s.gamma, 0)
         alpha = gamma / (delta - beta * gamma / s.alpha)
-        direction, image = _plus(u, beta, s.direction), _plus(w, beta, s.image)
-        # The last pass only learns that it is the last, and may have divided 0 by 0.
-        x = [jnp.where(goes_on, x + alpha * d, x) for x, d in zip(s.x, direction, strict=True)]
-        r = _plus(s.r, -alpha, image)
-        return State(x, r, direction, image, alpha, gamma, s.steps + goes_on, goes_on)
+        direction, image = _axpy(u, beta, s.direction), _axpy(w, beta, s.image)
+        # Leave x unchanged in the last pass. That pass only detects that the loop is over, and may
+        # have divided 0 by 0.
+        x = [jnp.where(continues, x + alpha * d, x) for x, d in zip(s.x, direction, strict=True)]
+        r = _axpy(s.r, -alpha, image)
+        return State(x, r, direction, image, alpha, gamma, s.steps + continues, continues)
 
-    # Further down, the recurrence describes only its own rounding errors, and then underflows.
-    goal = jnp.maximum(goal, jnp.finfo(goal.dtype).eps / 8)
-    zeros, one = layout.split(jnp.zeros_like(residual)), jnp.ones_like(goal)
+    # Stop near machine precision. Below that, the updated residual reflects only rounding errors,
+    # and eventually underflows.
+    target = jnp.maximum(target, jnp.finfo(target.dtype).eps / 8)
+    zeros, one = layout.split(jnp.zeros_like(residual)), jnp.ones_like(target)
     first = State(
         zeros, layout.split(residual), zeros, zeros, one, one, jnp.int32(0), jnp.bool_(True)
     )
-    end = lax.while_loop(lambda s: s.goes_on, step, first)
+    end = lax.while_loop(lambda s: s.continues, step, first)
     return layout.join(end.x), end.steps, end.steps
 
 
 def _orthogonalise(basis: Array, w: Array, comm: Comm) -> tuple[Array, Array, Array]:
-    """Classical Gram-Schmidt, twice, which is as accurate as the modified kind in two collectives.
+    """Orthogonalises ``w`` against the rows of ``basis``, in two allreduces.
 
-    Gives what is left of ``w``, its norm, and the components that were taken out.
+    It applies classical Gram-Schmidt twice. That is as accurate as modified Gram-Schmidt, which
+    would need an allreduce for each row. Returns the remainder of ``w``, the remainder's norm, and
+    the components that were removed.
     """
     first = allreduce(matmul(basis, w.conj()).conj(), comm=comm)
     w = w - matmul(first, basis)
@@ -83,7 +95,10 @@ def _orthogonalise(basis: Array, w: Array, comm: Comm) -> tuple[Array, Array, Ar
 
 
 def _rotate(rotations: Array, j: Array, top: Array, bottom: Array) -> tuple[Array, Array]:
-    """Adds the rotation of rows j and j + 1 that turns (top, bottom) into (length, 0)."""
+    """Applies the Givens rotation that turns (top, bottom) into (length, 0) to rows j and j + 1.
+
+    Returns the updated ``rotations``, and the length.
+    """
     length = jnp.hypot(abs(top), bottom)
     divisor = jnp.where(length == 0, 1, length)
     cos, sin = jnp.where(length == 0, 1, top / divisor), bottom / divisor
@@ -99,19 +114,24 @@ def _gmres_cycle(
     operator: FlatOperator,
     precondition: FlatOperator,
     residual: Array,
-    goal: Array,
+    target: Array,
     _budget: Array,
 ) -> tuple[Array, Array, Array]:
-    """Preconditioned on the right, so that it minimises the true residual."""
+    """Runs up to ``restart`` iterations of GMRES. It is a ``Cycle``, and does one unit of work.
+
+    The preconditioner is applied on the right, so that the method minimises the true residual.
+    """
 
     class State(NamedTuple):
-        basis: Array  # orthonormal rows, and then zeros
-        rotations: Array  # their product, whose first column is the rotated right-hand side
-        triangle: Array
+        basis: Array  # The Krylov basis has orthonormal rows, followed by rows of zeros.
+        # This is the product of all Givens rotations so far. Its first column is the rotated
+        # right-hand side.
+        rotations: Array
+        triangle: Array  # The rotations turn the Hessenberg matrix into this upper triangle.
         steps: Array
 
-    def goes_on(s: State) -> Array:
-        return (abs(s.rotations[s.steps, 0]) > goal) & (s.steps < restart)
+    def continues(s: State) -> Array:
+        return (abs(s.rotations[s.steps, 0]) > target) & (s.steps < restart)
 
     def step(s: State) -> State:
         j = s.steps
@@ -128,7 +148,7 @@ def _gmres_cycle(
     first = State(
         basis, jnp.eye(restart + 1, dtype=dtype), jnp.zeros((restart, restart), dtype), jnp.int32(0)
     )
-    end = lax.while_loop(goes_on, step, first)
+    end = lax.while_loop(continues, step, first)
     unused = jnp.diagonal(end.triangle) == 0
     weights = jax.scipy.linalg.solve_triangular(
         end.triangle + jnp.diag(unused).astype(dtype), jnp.where(unused, 0, end.rotations[:-1, 0])
@@ -147,13 +167,51 @@ def cg(
     M: Operator | None = None,
     comm: CommLike = None,
 ) -> tuple[PyTree, SolveInfo]:
-    """Solves ``operator(x) = b`` for a Hermitian, positive definite operator. Gives ``(x, info)``.
+    """Solves ``operator(x) = b`` by the conjugate gradient method.
 
-    Each rank holds its own part of ``b`` and ``x``. The operator, and its approximate inverse
-    ``M``, are linear functions that may communicate. It stops at a residual of
-    ``max(tol * norm(b), atol)``, after ``maxiter`` iterations (ten for each unknown by default), or
-    when rounding stops all progress; ``info.converged`` says whether it was the first. An iteration
-    takes one collective besides the operator's. Derivatives are implicit, with the same ``tol``.
+    This is ``scipy.sparse.linalg.cg`` for vectors that are split over the ranks. It stops when the
+    residual's norm is at most ``max(tol * norm(b), atol)``, after ``maxiter`` iterations, or when
+    rounding prevents further progress. It does not raise if it fails to converge, so check
+    ``info.converged``.
+
+    Derivatives are implicit: each is another solve, from zero, with the same ``tol`` and
+    ``maxiter``.
+
+    Args:
+        operator: A linear, Hermitian, positive definite function that maps this rank's part of a
+            vector to its part of the product. It may communicate. If it is complex, JAX must be
+            able to transpose it.
+        b: This rank's part of the right-hand side: an array, or a pytree of arrays.
+        x0: This rank's part of the initial guess, like ``b``. The default is zero.
+        tol: The tolerance relative to ``norm(b)``, the same on all ranks.
+        atol: The absolute tolerance, the same on all ranks.
+        maxiter: The largest number of iterations, the same on all ranks. The default is ten times
+            the number of unknowns on all ranks.
+        M: The preconditioner, a linear function that approximates the inverse of ``operator``. It
+            may communicate.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        A pair ``(x, info)``: this rank's part of the solution, with the structure and shapes of
+        ``b``, and a ``SolveInfo``.
+
+    Raises:
+        TypeError: If ``operator`` or ``M`` is not callable, or if ``b`` is real and their result or
+            ``x0`` is complex.
+        ValueError: If their result or ``x0`` differs from ``b`` in structure or shapes.
+
+    Communication:
+        Collective: one allreduce of three numbers in each iteration, besides the calls of
+        ``operator`` and ``M``. A few more small allreduces compare the arguments and compute the
+        true residual.
+
+    Examples:
+        On two ranks, each with two rows of a diagonal matrix, as rank 0 sees it:
+
+        >>> diagonal = jnp.array([1.0, 2.0]) + 2 * mpijax.rank()
+        >>> x, info = mpijax.linalg.cg(lambda v: diagonal * v, jnp.ones(2))
+        >>> [round(entry, 3) for entry in x.tolist()], bool(info.converged)
+        ([1.0, 0.5], True)
     """
     comm = resolve(comm)
     return solve(
@@ -182,10 +240,48 @@ def gmres(
     M: Operator | None = None,
     comm: CommLike = None,
 ) -> tuple[PyTree, SolveInfo]:
-    """Like ``cg``, for any invertible operator. An iteration takes two collectives.
+    """Solves ``operator(x) = b`` for any invertible operator, by restarted GMRES.
 
-    It keeps ``restart + 1`` vectors, and starts again after ``restart`` iterations. As in SciPy,
-    ``maxiter`` counts those starts, and ``info.iterations`` the iterations within them.
+    This is ``scipy.sparse.linalg.gmres`` for vectors that are split over the ranks. It stops and is
+    differentiated as ``cg`` is. It does not raise if it fails to converge, so check
+    ``info.converged``.
+
+    Args:
+        operator: A linear, invertible function that maps this rank's part of a vector to its part
+            of the product. It may communicate, and JAX must be able to transpose it.
+        b: This rank's part of the right-hand side: an array, or a pytree of arrays.
+        x0: This rank's part of the initial guess, like ``b``. The default is zero.
+        tol: The tolerance relative to ``norm(b)``, the same on all ranks.
+        atol: The absolute tolerance, the same on all ranks.
+        restart: The number of iterations in a cycle, after which the method restarts. It stores
+            ``restart + 1`` vectors.
+        maxiter: The largest number of cycles, as in SciPy, and the same on all ranks. The default
+            is ten times the number of unknowns on all ranks.
+        M: The preconditioner, a linear function that approximates the inverse of ``operator``. It
+            is applied on the right. It may communicate, and JAX must be able to transpose it.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        A pair ``(x, info)``: this rank's part of the solution, with the structure and shapes of
+        ``b``, and a ``SolveInfo``. ``info.iterations`` counts the iterations of all cycles.
+
+    Raises:
+        TypeError: If ``operator`` or ``M`` is not callable, or if ``b`` is real and their result or
+            ``x0`` is complex.
+        ValueError: If their result or ``x0`` differs from ``b`` in structure or shapes.
+
+    Communication:
+        Collective: two allreduces of about ``restart`` numbers in each iteration, besides the calls
+        of ``operator`` and ``M``. A few more small allreduces compare the arguments and compute the
+        true residual after each cycle.
+
+    Examples:
+        On two ranks, each with two rows of an indefinite diagonal matrix, as rank 0 sees it:
+
+        >>> diagonal = jnp.array([1.0, -2.0]) * (1 + mpijax.rank())
+        >>> x, info = mpijax.linalg.gmres(lambda v: diagonal * v, jnp.ones(2))
+        >>> [round(entry, 3) for entry in x.tolist()], bool(info.converged)
+        ([1.0, -0.5], True)
     """
     comm = resolve(comm)
     cycle = functools.partial(_gmres_cycle, checks.within(restart, "restart", 1, 2**15), comm)

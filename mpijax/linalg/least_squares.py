@@ -1,7 +1,6 @@
-"""Damped least squares of rows that are split over the ranks."""
+"""Solves damped least-squares problems whose rows are split over the ranks."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,22 +18,26 @@ from ..collectives import allgather, allreduce, bcast, reduce_scatter
 from ..comm import Comm, CommLike, resolve
 from .dual import solve_dual
 from .krylov import cg
-from .solving import SolveInfo, solve_hermitian
+from .solving import Layout, SolveInfo, solve_hermitian
 from .vectors import adjoint_times, leaves_of, matmul
 
 _METHODS = ("auto", "normal", "dual", "cg")
 
-# A program sets memory aside for the branch that it does not take, too.
-_MOST_NORMAL_COLUMNS = 8192
+# Above this number of columns, "auto" uses "cg" in place of "normal". The Gram matrix would take
+# memory even when the dual form is chosen, because XLA allocates for both branches of a `cond`.
+_MAX_NORMAL_COLUMNS = 8192
 
 
-def _as_matrix(a: PyTree, b: Any) -> tuple[Array, Array, Callable[[Array], PyTree]]:
-    """The leaves side by side, ``b`` in the same dtype, and what turns a solution into a tree."""
+def _as_matrix(a: PyTree, b: Any) -> tuple[Array, Array, Layout]:
+    """Joins the leaves of ``a`` into one matrix, with their columns side by side.
+
+    Returns the matrix, ``b`` in the same dtype, and the layout that turns a solution into a pytree.
+    """
     leaves, b = leaves_of(a, "a"), as_arrays(b, "b")
     if not isinstance(b, Array) or b.ndim != 1:
         raise ValueError(
-            "mpijax: b must be one array with an entry for each of this rank's rows; solve for "
-            "several with jax.vmap"
+            "mpijax: b must be one array with an entry for each of this rank's rows; use "
+            "jax.vmap to solve for several right-hand sides"
         )
     for leaf in leaves:
         if leaf.shape[:1] != b.shape:
@@ -44,22 +47,19 @@ def _as_matrix(a: PyTree, b: Any) -> tuple[Array, Array, Callable[[Array], PyTre
     dtype = jnp.result_type(*map(widened, [*leaves, b]))
     sizes = [math.prod(leaf.shape[1:]) for leaf in leaves]
     columns = [x.reshape(len(b), n).astype(dtype) for x, n in zip(leaves, sizes, strict=True)]
-
-    def as_tree(x: Array) -> PyTree:
-        parts = zip(lax.split(x, sizes), leaves, strict=True)
-        return jax.tree.unflatten(jax.tree.structure(a), [p.reshape(y.shape[1:]) for p, y in parts])
-
-    return lax.concatenate(columns, 1), b.astype(dtype), as_tree
+    row = [jax.ShapeDtypeStruct(leaf.shape[1:], dtype) for leaf in leaves]
+    layout = Layout(jax.tree.unflatten(jax.tree.structure(a), row), dtype)
+    return lax.concatenate(columns, 1), b.astype(dtype), layout
 
 
-def _layout(a: PyTree) -> str:
-    """What the ranks' columns stand for, which they compare."""
+def _describe_columns(a: PyTree) -> str:
+    """Describes the leaves behind the columns, in text that the ranks compare for a mismatch."""
     leaves = jax.tree.leaves_with_path(a)
     return ", ".join(f"{label(path)}{list(jnp.shape(leaf)[1:])}" for path, leaf in leaves)
 
 
 def _gram(a: Array) -> Array:
-    """AᴴA. On a CPU, real products are up to three times as fast as a complex one."""
+    """Returns AᴴA from real products, which are up to three times as fast on a CPU."""
     if not jnp.iscomplexobj(a):
         return matmul(a.T, a)
     mixed = matmul(a.real.T, a.imag)
@@ -67,18 +67,25 @@ def _gram(a: Array) -> Array:
 
 
 def _solve_normal(a: Array, b: Array, damping: Array, comm: Comm) -> Array:
-    gram, force = allreduce((_gram(a), adjoint_times(a, b)), comm=comm)
+    """Solves the normal equations by a Cholesky factorisation, which every rank computes."""
+    gram, rhs = allreduce((_gram(a), adjoint_times(a, b)), comm=comm)
     gram += damping * jnp.eye(len(gram), dtype=a.dtype)
-    root = jnp.linalg.cholesky(lax.stop_gradient(gram))
-    # JAX's own solve takes a Hermitian matrix for a symmetric one in its backward pass.
-    x = solve_hermitian(lambda x: matmul(gram, x), force, lambda y: cho_solve((root, True), y))
-    return bcast(x, comm=comm)  # ranks with other cores or threads may have rounded otherwise
+    factor = jnp.linalg.cholesky(lax.stop_gradient(gram))
+    # Define the derivative here, because the backward pass of JAX's own solve treats a Hermitian
+    # matrix as symmetric.
+    x = solve_hermitian(lambda x: matmul(gram, x), rhs, lambda y: cho_solve((factor, True), y))
+    # Broadcast rank 0's solution, because ranks with other processors or numbers of threads may
+    # have rounded differently.
+    return bcast(x, comm=comm)
 
 
 def _solve_by_cg(
     a: Array, b: Array, damping: Array, tol: Any, maxiter: Any, comm: Comm
 ) -> tuple[Array, SolveInfo]:
-    """Each rank holds a part of the solution until the end."""
+    """Solves the normal equations by conjugate gradients, without forming AᴴA.
+
+    Each rank holds one part of the solution, and the parts are gathered at the end.
+    """
     columns = a.shape[1]
 
     def whole(part: Array) -> Array:
@@ -108,22 +115,64 @@ def lstsq(
     return_info: bool = False,
     comm: CommLike = None,
 ) -> PyTree:
-    """Gives every rank ``x = (AᴴA + damping)⁻¹ Aᴴb``, where each holds some rows of A and b.
+    """Solves a damped least-squares problem whose rows are split over the ranks.
 
-    ``a`` is a matrix, or a pytree whose leaves have the rows first, as per-sample gradients do;
-    then ``x`` is a pytree of the same form. This is stochastic reconfiguration. ``method`` is
-    ``"normal"``, ``"dual"`` (minSR), ``"cg"``, or ``"auto"`` for the cheapest.
+    The solution is ``x = (AᴴA + damping)⁻¹ Aᴴb``, which minimises ``|Ax - b|² + damping |x|²``.
+    With per-sample gradients as the rows, this is the update of stochastic reconfiguration (SR).
+    All methods are differentiable with respect to ``a``, ``b`` and ``damping``. Below, A has N rows
+    on all ranks together, and P columns.
 
-    ``tol`` and ``maxiter`` are for ``"cg"``. If that does not converge, ``x`` is NaN; with
-    ``return_info`` it gives the last iterate instead, as ``(x, SolveInfo)``.
+    Args:
+        a: This rank's rows of A, of which there may be any number. It is a matrix, or a pytree of
+            arrays of shape (rows, ...), such as per-sample gradients.
+        b: This rank's entries of b, of shape (rows,).
+        damping: A non-negative number, the same on all ranks. It may be traced. If it is zero, the
+            matrix that the method solves with must be invertible.
+        method: ``"normal"`` factors the P × P matrix ``AᴴA + damping``. ``"dual"`` (minSR) factors
+            the N × N matrix ``AAᴴ + damping``. ``"cg"`` solves the normal equations by conjugate
+            gradients. ``"auto"`` chooses when it runs: ``"dual"`` if N < P, otherwise ``"normal"``
+            up to P = 8,192 and ``"cg"`` beyond. Naming a method compiles faster.
+        tol: The relative tolerance of ``"cg"``. The default is about 2e-5 in float32, and 4e-11 in
+            float64.
+        maxiter: The largest number of iterations of ``"cg"``, with the default of ``cg``.
+        return_info: Whether to return a ``SolveInfo`` too.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        The solution x, the same on all ranks. It has the structure of ``a``, and each leaf has the
+        shape of one row. If ``"cg"`` does not converge, x is NaN. With ``return_info``, the result
+        is a pair ``(x, info)``, and x is the last iterate even without convergence.
+
+    Raises:
+        ValueError: If the method is unknown, ``b`` is not a vector, or ``a`` lacks a row for each
+            entry of ``b``.
+        jax.errors.JaxRuntimeError: On all ranks, if ``damping`` differs between them.
+
+    Communication:
+        Collective. One small allreduce compares the arguments and counts the rows. Then
+        ``"normal"`` takes an allreduce of P² numbers and a broadcast of x. ``"dual"`` takes seven
+        allreduces for each 64 rows, which carry about N × P numbers in all. Each iteration of
+        ``"cg"`` takes an allgather and a reduce-scatter of P numbers, and a small allreduce.
+        ``return_info`` adds an allreduce of P numbers.
+
+    Examples:
+        On two ranks, as rank 0 sees it. This fits a line to four points, two on each rank:
+
+        >>> t = jnp.array([0.0, 1.0]) + 2 * mpijax.rank()
+        >>> a = {"intercept": jnp.ones(2), "slope": t}
+        >>> x = mpijax.linalg.lstsq(a, 1 + 2 * t, method="normal")
+        >>> round(float(x["intercept"]), 3), round(float(x["slope"]), 3)
+        (1.0, 2.0)
     """
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"mpijax: method={method!r} must be one of {', '.join(_METHODS)}")
     comm, tree = resolve(comm), a
-    a, b, as_tree = _as_matrix(tree, b)
+    a, b, layout = _as_matrix(tree, b)
     rows, columns = a.shape
     real = jnp.finfo(a.dtype).dtype
     damping = as_real(damping, "damping").astype(real)
+    # A merged ScaledSum has the largest of the ranks' exponents. So merging sums of zero finds the
+    # binary exponents of the largest entries of A (or of the damping's root) and of b.
     sizes = (
         jnp.maximum(
             weight_exponent(a, (0, 1)), exponent_of(jnp.sqrt(abs(lax.stop_gradient(damping))))
@@ -134,12 +183,16 @@ def lstsq(
         "lstsq",
         comm,
         (Total(jnp.int32(rows)), [ScaledSum(jnp.zeros((), real), size) for size in sizes]),
-        remark=f"rows of {_layout(tree)} as {a.dtype}, method={method}",
+        remark=f"rows of {_describe_columns(tree)} as {a.dtype}, method={method}",
         agreed=("damping", lax.stop_gradient(damping)),
     )
-    # In units of the largest entries, no product leaves the dtype's range.
-    of_a, of_b = (each.exponent for each in largest)
-    a, b, damping = scaled(a, -of_a), scaled(b, -of_b), scaled(scaled(damping, -of_a), -of_a)
+    # Scale the largest entries to about 1, so that no product leaves the dtype's range.
+    a_exponent, b_exponent = (each.exponent for each in largest)
+    a, b, damping = (
+        scaled(a, -a_exponent),
+        scaled(b, -b_exponent),
+        scaled(scaled(damping, -a_exponent), -a_exponent),
+    )
 
     def direct(x: Array) -> tuple[Array, SolveInfo]:
         return x, SolveInfo(jnp.isfinite(x).all(), jnp.int32(0), jnp.zeros((), real))
@@ -150,13 +203,13 @@ def lstsq(
         "cg": lambda: _solve_by_cg(a, b, damping, tol, maxiter, comm),
     }
     if method == "auto":
-        tall = "normal" if columns <= _MOST_NORMAL_COLUMNS else "cg"
+        tall = "normal" if columns <= _MAX_NORMAL_COLUMNS else "cg"
         x, info = lax.cond(total < columns, solvers["dual"], solvers[tall])
     else:
         x, info = solvers[method]()
-    solution = scaled(x, of_b - of_a)
+    solution = scaled(x, b_exponent - a_exponent)
     if not return_info:
-        return as_tree(solution * jnp.where(info.converged, 1, jnp.nan).astype(real))
-    left = allreduce(adjoint_times(a, b - matmul(a, x)), comm=comm) - damping * x
-    residual = scaled(jnp.linalg.norm(lax.stop_gradient(left)), of_a + of_b)
-    return as_tree(solution), info._replace(residual=residual)
+        return layout.unflatten(solution * jnp.where(info.converged, 1, jnp.nan).astype(real))
+    remainder = allreduce(adjoint_times(a, b - matmul(a, x)), comm=comm) - damping * x
+    residual = scaled(jnp.linalg.norm(lax.stop_gradient(remainder)), a_exponent + b_exponent)
+    return layout.unflatten(solution), info._replace(residual=residual)

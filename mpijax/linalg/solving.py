@@ -1,4 +1,4 @@
-"""What the iterative solvers share: flat vectors, restarts, the report and the derivatives."""
+"""The code that the solvers share: flat vectors, restarts, ``SolveInfo`` and derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -14,17 +14,27 @@ from .._summaries.merging import merge
 from .._summaries.samples import as_real
 from ..collectives import allreduce
 from ..comm import Comm
-from .vectors import check_alike, leaves_of, norm
+from .vectors import check_same_shapes, leaves_of, norm
 
 Operator = Callable[[PyTree], PyTree]
 FlatOperator = Callable[[Array], Array]
 Pieces = list[Array]
 
-_MOST_PIECES = 8  # each has loops of its own to compile
+# A solver's loop carries up to this many leaves as separate arrays, and more leaves as one flat
+# array. Each separate array adds loops for XLA to compile.
+_MAX_PIECES = 8
 
 
 class SolveInfo(NamedTuple):
-    """How a solve went, the same on all ranks. ``residual`` is the norm of ``b - operator(x)``."""
+    """The outcome of a solve, which is the same on all ranks.
+
+    Attributes:
+        converged: Whether the residual reached the tolerance. For the direct methods of ``lstsq``,
+            whether the solution is finite.
+        iterations: The number of iterations, which is 0 for a direct method.
+        residual: The norm of ``b - operator(x)``, recomputed from the solution. For ``lstsq``, the
+            norm of the residual of the normal equations.
+    """
 
     converged: Array
     iterations: Array
@@ -32,44 +42,53 @@ class SolveInfo(NamedTuple):
 
 
 def solve_hermitian(operator: FlatOperator, b: Array, inverse: FlatOperator) -> Array:
-    """``inverse(b)``, with the derivatives that ``operator`` implies."""
+    """Returns ``inverse(b)``, differentiated implicitly as the solution of ``operator(x) = b``."""
     return lax.custom_linear_solve(
         operator, b, lambda _, b: inverse(b), lambda _, b: inverse(b.conj()).conj()
     )
 
 
 class Layout:
-    """Turns pytrees like ``b`` into one flat array, and back."""
+    """Converts between pytrees with the structure and shapes of ``like``, and flat arrays.
 
-    def __init__(self, b: PyTree, dtype: Any) -> None:
-        self._b, self._dtype = b, dtype
+    The leaves of ``like`` are arrays or ``jax.ShapeDtypeStruct`` objects.
+    """
+
+    def __init__(self, like: PyTree, dtype: Any) -> None:
+        self._like, self._dtype = like, dtype
 
     def flatten(self, x: PyTree, argument: str) -> Array:
-        check_alike(x, argument, self._b, "b")
+        """Checks ``x`` against the layout and flattens it. ``argument`` names ``x`` in errors."""
+        check_same_shapes(x, argument, self._like, "b")
         leaves = leaves_of(x, argument)
         if any(map(jnp.iscomplexobj, leaves)) and not jnp.issubdtype(
             self._dtype, jnp.complexfloating
         ):
-            raise TypeError(f"mpijax: {argument} is complex, so b must be too; convert it")
+            raise TypeError(f"mpijax: {argument} is complex, but b is real; make b complex too")
         return self.join([leaf.astype(self._dtype) for leaf in leaves])
 
     def _leaves(self, flat: Array) -> list[Array]:
-        leaves = jax.tree.leaves(self._b)
+        leaves = jax.tree.leaves(self._like)
         parts = zip(lax.split(flat, [leaf.size for leaf in leaves]), leaves, strict=True)
         return [part.reshape(leaf.shape) for part, leaf in parts]
 
     def unflatten(self, flat: Array) -> PyTree:
-        return jax.tree.unflatten(jax.tree.structure(self._b), self._leaves(flat))
+        return jax.tree.unflatten(jax.tree.structure(self._like), self._leaves(flat))
 
     def split(self, flat: Array) -> Pieces:
-        """The pieces for a loop to carry. XLA does not vectorise a stencil whose result is flat."""
-        return self._leaves(flat) if len(jax.tree.leaves(self._b)) <= _MOST_PIECES else [flat]
+        """Splits a flat array into the arrays that a solver's loop should carry.
+
+        The leaves keep their own shapes, because XLA does not vectorise a stencil whose result is
+        flat.
+        """
+        return self._leaves(flat) if len(jax.tree.leaves(self._like)) <= _MAX_PIECES else [flat]
 
     @staticmethod
     def join(pieces: Pieces) -> Array:
         return lax.concatenate([piece.ravel() for piece in pieces], 0)
 
     def flat(self, operator: Operator, argument: str) -> FlatOperator:
+        """Wraps an operator on pytrees as an operator on flat arrays."""
         if not callable(operator):
             raise TypeError(
                 f"mpijax: {argument} must be a function of a vector, such as lambda v: matrix @ v"
@@ -77,8 +96,10 @@ class Layout:
         return lambda v: self.flatten(operator(self.unflatten(v)), f"{argument}'s result")
 
 
-# (layout, operator, preconditioner, a residual of norm 1, the norm to reach, the most work to do)
-# -> (correction, iterations, work done)
+# A cycle runs an iterative method once, from an initial guess of zero. Its arguments are the
+# layout, the operator, the preconditioner, a residual of norm 1, the residual norm to reach, and
+# the work that remains. It returns the correction to the solution, the number of iterations, and
+# the work done. Work is measured in the unit that the method's `maxiter` counts.
 Cycle = Callable[
     [Layout, FlatOperator, FlatOperator, Array, Array, Array], tuple[Array, Array, Array]
 ]
@@ -87,13 +108,13 @@ Cycle = Callable[
 class _State(NamedTuple):
     x: Array
     residual: Array
-    size: Array  # of the residual
+    size: Array  # This is the norm of the residual.
     iterations: Array
     budget: Array
     improves: Array
 
 
-def _restart(
+def _run_cycles(
     cycle: Callable[..., Any],
     operator: FlatOperator,
     b: Array,
@@ -101,50 +122,58 @@ def _restart(
     limits: tuple[Array, ...],
     comm: Comm,
 ) -> tuple[Array, SolveInfo]:
-    """Goes by the true residual, which the one that a method updates can fall far below."""
+    """Repeats ``cycle`` until the solve converges, runs out of work, or stops improving.
+
+    The true residual ``b - operator(x)`` is recomputed after each cycle. The residual that a method
+    updates by its recurrence can fall far below the true one, so it cannot decide convergence.
+    """
     tol, atol, budget = limits
     scale = norm(b, comm=comm)
-    goal = jnp.maximum(tol * scale, atol).astype(scale.dtype)
+    target = jnp.maximum(tol * scale, atol).astype(scale.dtype)
 
     def with_residual(x: Array) -> tuple[Array, Array, Array]:
         residual = b - operator(x)
         return x, residual, norm(residual, comm=comm)
 
-    def goes_on(s: _State) -> Array:
-        return (s.size > goal) & (s.budget > 0) & s.improves
+    def continues(s: _State) -> Array:
+        return (s.size > target) & (s.budget > 0) & s.improves
 
     def improve(s: _State) -> _State:
         unit = s.size.astype(b.dtype)
-        step, iterations, work = cycle(s.residual / unit, goal / s.size, s.budget)
+        step, iterations, work = cycle(s.residual / unit, target / s.size, s.budget)
         x, residual, size = with_residual(s.x + unit * step)
         return _State(x, residual, size, s.iterations + iterations, s.budget - work, size < s.size)
 
     first = (0 * b, b, scale) if start is None else with_residual(jnp.where(scale != 0, start, 0))
-    end = lax.while_loop(goes_on, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True)))
-    return end.x, SolveInfo((end.size <= goal) & jnp.isfinite(end.size), end.iterations, end.size)
+    end = lax.while_loop(continues, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True)))
+    return end.x, SolveInfo((end.size <= target) & jnp.isfinite(end.size), end.iterations, end.size)
 
 
-def _budget(maxiter: Any, entries: int, comm: Comm) -> Array:
-    most = float(2**31 - 128)
+def _work_limit(maxiter: Any, entries: int, comm: Comm) -> Array:
+    """Returns ``maxiter`` as an int32. The default is ten times the unknowns on all ranks."""
+    # This is the largest float32 that fits in an int32.
+    largest = float(2**31 - 128)
     given = (
         10 * allreduce(float(entries), comm=comm)
         if maxiter is None
         else as_real(maxiter, "maxiter")
     )
-    return jnp.minimum(given, most).astype(jnp.int32)
+    return jnp.minimum(given, largest).astype(jnp.int32)
 
 
 def _check_agreement(limits: tuple[Array, ...], comm: Comm) -> None:
+    """Raises on all ranks if ``tol``, ``atol`` or ``maxiter`` differs between them."""
     values = jnp.stack([limit.astype(float) for limit in limits])
     merge("solve", comm, [], agreed=("tol, atol or maxiter", values))
 
 
-def _body(extended: Array) -> Array:
+def _without_flag(extended: Array) -> Array:
+    """Drops the last entry, which is the flag that ``solve`` appends to each vector."""
     return lax.slice_in_dim(extended, 0, len(extended) - 1)
 
 
-def _joined(body: Array, extended: Array) -> Array:
-    """``body`` and the last entry of ``extended``."""
+def _with_flag(body: Array, extended: Array) -> Array:
+    """Appends the flag of ``extended``, which is its last entry, to ``body``."""
     return lax.concatenate([body, extended[-1:]], 0)
 
 
@@ -161,6 +190,10 @@ def solve(
     comm: Comm,
     is_hermitian: bool = False,
 ) -> tuple[PyTree, SolveInfo]:
+    """Solves ``operator(x) = b`` by repeating ``cycle``, and defines the implicit derivatives.
+
+    The other arguments and the result are those of ``cg`` and ``gmres``.
+    """
     leaves = [*map(widened, leaves_of(b, "b"))]
     layout = Layout(as_arrays(b, "b"), jnp.result_type(*leaves))
     rhs = layout.flatten(b, "b")
@@ -168,19 +201,20 @@ def solve(
     multiply = layout.flat(operator, "operator")
     precondition = (lambda v: v) if M is None else layout.flat(M, "M")
     tol, atol, budget = lax.stop_gradient(
-        (as_real(tol, "tol"), as_real(atol, "atol"), _budget(maxiter, len(rhs), comm))
+        (as_real(tol, "tol"), as_real(atol, "atol"), _work_limit(maxiter, len(rhs), comm))
     )
     _check_agreement((tol, atol, budget), comm)
 
-    # JAX solves for derivatives with the same function, where x0 and atol have no meaning. So the
-    # system gets one more unknown, which is 1 for the value and 0 for any derivative.
+    # JAX calls this same function to solve for derivatives, where x0 and atol must not apply. To
+    # tell the two cases apart, the system has one extra unknown, the flag. Its right-hand side is
+    # the constant 1, so the flag is 1 in the solve for the value, and 0 for any derivative.
     def run(precondition: FlatOperator, extended: Any, right: Array) -> Any:
-        vector, is_value = _body(right), right[-1].real
+        vector, is_value = _without_flag(right), right[-1].real
 
         def operator(v: Array) -> Array:
-            return _body(extended(_joined(v, right)))
+            return _without_flag(extended(_with_flag(v, right)))
 
-        x, info = _restart(
+        x, info = _run_cycles(
             functools.partial(cycle, layout, operator, precondition),
             operator,
             vector,
@@ -188,7 +222,7 @@ def solve(
             (tol, atol * is_value, budget),
             comm,
         )
-        return _joined(x, right), info
+        return _with_flag(x, right), info
 
     def transposed(v: Array) -> Array:
         if is_hermitian:
@@ -196,11 +230,11 @@ def solve(
         return jax.linear_transpose(precondition, v)(v)[0]
 
     x, info = lax.custom_linear_solve(
-        lambda v: _joined(multiply(_body(v)), v),
-        _joined(rhs, jnp.ones(1, rhs.dtype)),
+        lambda v: _with_flag(multiply(_without_flag(v)), v),
+        _with_flag(rhs, jnp.ones(1, rhs.dtype)),
         functools.partial(run, precondition),
         functools.partial(run, transposed),
         symmetric=is_hermitian and not jnp.iscomplexobj(rhs),
         has_aux=True,
     )
-    return layout.unflatten(_body(x)), info
+    return layout.unflatten(_without_flag(x)), info

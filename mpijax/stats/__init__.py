@@ -1,4 +1,8 @@
-"""Monte Carlo statistics. Each gives the answer of one process holding all ranks' samples."""
+"""Monte Carlo statistics of samples that are split over the ranks.
+
+Each function returns what one process would compute from the samples of all ranks, but no rank ever
+holds all the samples. Ranks may hold different numbers of samples, or none.
+"""
 
 from .chains import ChainStats, chain_stats
 from .derivation import DerivedStats, derived

@@ -1,4 +1,8 @@
-"""R-hat and the effective sample size, from what the ranks merge about their chains."""
+"""Computes R-hat and the effective sample size (ESS) of Markov chains.
+
+Each rank summarises its chains by their means and autocovariances. The caller merges these
+summaries over the ranks, and ``Mixing`` turns the result into the diagnostics.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -10,11 +14,12 @@ from .._arrays.scaling import exponent_of, scaled
 from .._summaries.records import ScaledResult, ScaledSum, Total
 from .._summaries.spread import Spread, SpreadResult
 
-FEWEST_DRAWS = 4  # for halves that have a variance
+# Each half of a split chain needs two draws to have a variance.
+MIN_DRAWS = 4
 
 
-def halves(x: Array) -> Array:
-    """Each chain as two, without the middle draw if there is one."""
+def split_chains(x: Array) -> Array:
+    """Splits each chain into two halves, dropping the middle draw if the length is odd."""
     draws = x.shape[1]
     parts = [
         lax.slice_in_dim(x, start, start + draws // 2, axis=1) for start in (0, draws - draws // 2)
@@ -23,10 +28,16 @@ def halves(x: Array) -> Array:
 
 
 def summed_autocovariance(centred: Array, lags: int) -> Array:
+    """Returns the autocovariances at the first ``lags`` lags, summed over the chains.
+
+    ``centred`` has the shape (chains, draws, ...), and the result has the shape (lags, ...).
+    """
     draws = centred.shape[1]
     if lags == 1:
         return jnp.sum((centred * centred.conj()).real, (0, 1))[None] / draws
-    needed = draws + lags - 1  # so that no lag wraps around
+    # Pad with zeros, so that no lag wraps around in the FFT's circular correlation. Round the
+    # length up to 4, 5 or 6 times a power of two, for which the FFT is fast.
+    needed = draws + lags - 1
     length = min(factor << (-(-needed // factor) - 1).bit_length() for factor in (4, 5, 6))
     parts = [centred.real, centred.imag] if jnp.iscomplexobj(centred) else [centred]
     spectra = [jnp.fft.rfft(part, length, axis=1) for part in parts]
@@ -34,45 +45,65 @@ def summed_autocovariance(centred: Array, lags: int) -> Array:
     return jnp.fft.irfft(jnp.asarray(power), length, axis=0)[:lags] / draws
 
 
-def _centred(chains: Array, max_lag: int | None) -> tuple[Array, Array, int]:
-    """The chains' means, the chains less those, and the number of lags."""
+def _centre(chains: Array, max_lag: int | None) -> tuple[Array, Array, int]:
+    """Returns each chain's mean, the chains minus their means, and the number of lags to use."""
     draws, first = chains.shape[1], lax.slice_in_dim(chains, 0, 1, axis=1)
-    moves = chains - first  # exact for a constant chain, and for a small spread on a large mean
-    drift = jnp.sum(moves, 1, keepdims=True) / draws
+    # Subtract the first draw before summing. The subtraction is exact for a constant chain, and for
+    # a small spread around a large mean.
+    offsets = chains - first
+    mean_offset = jnp.sum(offsets, 1, keepdims=True) / draws
     lags = draws if max_lag is None else min(draws, max_lag + 1)
-    return lax.squeeze(first + drift, [1]), moves - drift, lags
+    return lax.squeeze(first + mean_offset, [1]), offsets - mean_offset, lags
 
 
 def summary(chains: Array, max_lag: int | None) -> tuple[Spread, ScaledSum]:
-    """For ``Mixing.of``."""
-    means, centred, lags = _centred(chains, max_lag)
+    """Returns the summaries of this rank's chains, which ``Mixing.of`` takes once merged."""
+    means, centred, lags = _centre(chains, max_lag)
     exponent = exponent_of(jnp.sum(abs(centred), (0, 1)) / max(math.prod(chains.shape[:2]), 1))
     sums = summed_autocovariance(scaled(centred, -exponent), lags)
     return Spread(means, (0,)), ScaledSum(sums, 2 * exponent)
 
 
 def summary_of_scores(chains: Array, max_lag: int | None) -> Total:
-    """For ``Mixing.of_scores``. Real (chains, draws) with a spread near 1 and no larger mean need
-    only plain sums, which compile much faster."""
-    means, centred, lags = _centred(chains, max_lag)
+    """Returns the summary of this rank's chains, which ``Mixing.of_scores`` takes once merged.
+
+    ``chains`` must be real, of shape (chains, draws), with a spread near 1 and a mean that is no
+    larger. Normal scores and indicators are like that. They need no scaling, so the summary holds
+    plain sums, which compile much faster: the number of chains, the sum of their means, the sum of
+    their squared means, and then the autocovariances.
+    """
+    means, centred, lags = _centre(chains, max_lag)
     powers = jnp.stack([jnp.ones_like(means), means, means * means]).sum(1)
     return Total(jnp.concatenate([powers, summed_autocovariance(centred, lags)]))
 
 
 class Mixing(NamedTuple):
-    """How well all ranks' chains agree."""
+    """The variances within and between the chains of all ranks, from which R-hat and ESS follow.
+
+    The variances are scaled by powers of two, to keep them within the range of their dtype. The
+    argument ``draws`` of the methods is the length of each chain.
+
+    Attributes:
+        chains: The number of chains.
+        autocovariance: The autocovariance at each lag, averaged over the chains.
+        between: The variance of the chains' means, with ddof 0.
+        gap: The unit of ``between`` is ``4**gap`` times the unit of ``autocovariance``. None means
+            that the units are the same.
+    """
 
     chains: Array
-    autocovariance: Array  # the mean over the chains, by lag
-    between: Array  # the variance of their means, with ddof 0
-    gap: Any = None  # the unit of ``between`` is 4**gap times that of ``autocovariance``
+    autocovariance: Array
+    between: Array
+    gap: Any = None
 
     @staticmethod
     def of(means: SpreadResult, sums: ScaledResult) -> "Mixing":
-        own = sums.exponent[0] >> 1
-        exponent = jnp.maximum(own, means.magnitude)
+        within_exponent = sums.exponent[0] >> 1
+        exponent = jnp.maximum(within_exponent, means.magnitude)
         chains = means.weight
-        return Mixing(chains, sums.value / chains, means.variance_in(exponent), exponent - own)
+        return Mixing(
+            chains, sums.value / chains, means.variance_in(exponent), exponent - within_exponent
+        )
 
     @staticmethod
     def of_scores(sums: Array) -> "Mixing":
@@ -83,13 +114,16 @@ class Mixing(NamedTuple):
         return x if self.gap is None else scaled(x, power * self.gap)
 
     def _variances(self, draws: Any) -> tuple[Array, Array]:
-        """Within the chains; and the estimate that adds ``between``, in the unit of that."""
+        """Returns the variance within the chains, and the estimate of the total variance.
+
+        The first is in the unit of ``autocovariance``, and the second in the unit of ``between``.
+        """
         pooled = self.autocovariance[0]
         between = self.between * self.chains / jnp.maximum(self.chains - 1, 1)
         return pooled * (draws / (draws - 1)), self._rescaled(pooled, -2) + between
 
     def pooled_variance(self) -> Array:
-        """Of all draws, with ddof 0, in the unit of ``between``."""
+        """Returns the variance of all draws, with ddof 0, in the unit of ``between``."""
         return self._rescaled(self.autocovariance[0], -2) + self.between
 
     def r_hat(self, draws: Any) -> Array:
@@ -103,17 +137,22 @@ class Mixing(NamedTuple):
         constant, count = total == 0, self.chains * draws
         rho = 1 - self._rescaled(within - self.autocovariance, -2) / jnp.where(constant, 1, total)
         rho = jnp.where(lax.broadcasted_iota(int, rho.shape, 0) == 0, 1, rho)
-        tau = jnp.maximum(_geyer_time(rho, draws), 1 / jnp.log10(count))
+        tau = jnp.maximum(_autocorrelation_time(rho, draws), 1 / jnp.log10(count))
         return jnp.where(jnp.isnan(total), jnp.nan, count / jnp.where(constant, 1, tau))
 
 
-def _geyer_time(rho: Array, draws: Any) -> Array:
-    """Sums pairs of autocorrelations while they stay positive, and keeps them from rising."""
+def _autocorrelation_time(rho: Array, draws: Any) -> Array:
+    """Returns the integrated autocorrelation time, by Geyer's initial monotone sequence.
+
+    The autocorrelations ``rho`` are summed in pairs of an even and an odd lag. The sum stops at the
+    first pair that is not positive, and each pair is capped at the value of the pair before.
+    """
     rho = jnp.pad(rho, [(0, 2 + len(rho) % 2)] + [(0, 0)] * (rho.ndim - 1))
     evens, pairs = rho[0::2], rho[0::2] + rho[1::2]
     index = lax.broadcasted_iota(int, pairs.shape, 0)
     stop = jnp.argmax((pairs <= 0) | (2 * index + 4 >= draws), 0)
-    falling = lax.cummin(pairs)
-    # The even lag of the first pair that is left out counts once, which suits antithetic chains.
+    monotone = lax.cummin(pairs)
+    # Add the even lag of the first omitted pair once. This improves the estimate for antithetic
+    # chains, whose autocorrelations alternate in sign.
     last = (index == stop) & ((evens > 0) | (pairs >= 0))
-    return jnp.sum(jnp.where(index < stop, 2 * falling, jnp.where(last, evens, 0)), 0) - 1
+    return jnp.sum(jnp.where(index < stop, 2 * monotone, jnp.where(last, evens, 0)), 0) - 1

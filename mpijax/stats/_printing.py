@@ -1,4 +1,4 @@
-"""Prints estimates to the digit at which their error begins."""
+"""Formats the results of the statistics for their ``repr``."""
 
 import math
 from typing import Any
@@ -7,21 +7,24 @@ import jax
 import numpy as np
 
 
-def _is_value(field: Any) -> bool:
+def _is_concrete(field: Any) -> bool:
     concrete = isinstance(field, jax.Array | np.ndarray | np.generic | int | float | complex)
     return concrete and not isinstance(field, jax.core.Tracer)
 
 
 def printable(*fields: Any) -> bool:
-    return all(map(_is_value, fields))
+    """Returns whether all fields are concrete numbers, rather than tracers or other objects."""
+    return all(map(_is_concrete, fields))
 
 
 def by_field(result: Any) -> str:
+    """Formats a named tuple in the default way, as ``Name(field=value, ...)``."""
     fields = (f"{name}={value!r}" for name, value in result._asdict().items())
     return f"{type(result).__name__}({', '.join(fields)})"
 
 
 def with_error(value: Any, error: Any) -> str:
+    """Formats ``value ± error``, rounded to the error's first significant decimal place."""
     value, error = np.asarray(value).item(), float(error)
     if not 0 < error < math.inf:
         return f"{value:.7g} ± {error:g}"
@@ -30,7 +33,7 @@ def with_error(value: Any, error: Any) -> str:
 
 
 def each_entry(describe: Any, *fields: Any) -> str:
-    """``describe(*entries)`` for scalars, and laid out as an array otherwise."""
+    """Broadcasts the fields, calls ``describe`` on each entry, and prints that as NumPy would."""
     arrays = np.broadcast_arrays(*map(np.asarray, fields))
     positions = np.arange(arrays[0].size).reshape(arrays[0].shape)
     return np.array2string(

@@ -1,4 +1,4 @@
-"""Error bars for functions of means."""
+"""Estimates the errors of functions of means, by the delta method."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +17,18 @@ from .chains import chain_stats
 
 
 class DerivedStats(NamedTuple):
-    """The result of ``derived``. The last three describe the function's linearised samples."""
+    """The result of ``derived``. Each field has the shape of the function's value.
+
+    The last three fields describe the linearised samples: the function's derivative at the means,
+    applied to each draw's deviation from the means.
+
+    Attributes:
+        mean: The value of the function at the means.
+        error_of_mean: The Monte Carlo standard error of that value.
+        tau: The integrated autocorrelation time.
+        ess: The effective sample size.
+        r_hat: The split R-hat.
+    """
 
     mean: Array
     error_of_mean: Array
@@ -35,22 +46,48 @@ class DerivedStats(NamedTuple):
 def derived(
     f: Callable[[PyTree], PyTree], x: PyTree, *, max_lag: int | None = None, comm: CommLike = None
 ) -> PyTree:
-    """``f`` of the means of ``x``, whose leaves are (chains, draws, ...), with its error.
+    """Evaluates a function of the means of Markov chains, and estimates its error.
 
-    ``f`` gets one argument, a pytree like ``x``, must work under ``jax.jvp``, and must not
-    communicate. The error is by the delta method, and counts autocorrelation and the correlations
-    between the leaves. Gives a ``DerivedStats`` at each leaf of ``f``'s result, in two collectives.
+    The error comes from the delta method, and accounts for autocorrelation and for the correlations
+    between the leaves of ``x``. The function must be nearly linear over the errors of the means. No
+    bias is removed, and the error is too small where the derivative vanishes.
+
+    Args:
+        f: A function of one argument: the means, as a pytree like ``x`` without the first two axes.
+            It must return floating-point arrays, must work under ``jax.jvp``, and must not
+            communicate.
+        x: This rank's draws: a pytree of arrays of shape (chains, draws, ...), all with the same
+            numbers of chains and draws.
+        max_lag: The largest lag at which autocorrelations count, as in ``chain_stats``.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        A ``DerivedStats`` at each leaf of the result of ``f``. All ranks get the same result.
+
+    Raises:
+        TypeError: If ``f`` is not callable, or returns integers or booleans.
+        ValueError: If the leaves of ``x`` differ in their numbers of chains or draws.
+
+    Communication:
+        Collective: one allreduce for the means, and one for the errors.
+
+    Examples:
+        On two ranks with one chain each, as rank 0 sees it:
+
+        >>> x = jnp.array([[0.0, 2.0] * 4]) + mpijax.rank()
+        >>> float(mpijax.stats.derived(lambda mean: mean**2, x).mean)
+        2.25
     """
     if not callable(f):
         raise TypeError(f"mpijax: f must be a function of the means, not {type(f).__name__}")
     with strict_modes_off():
         x, _ = as_draws(as_chains(x))
     means = mean(x, (0, 1), comm=comm)
-    value, slope = jax.linearize(lambda means: as_arrays(f(means), "f's result"), means)
+    value, derivative = jax.linearize(lambda means: as_arrays(f(means), "f's result"), means)
     if not all(map(is_inexact, jax.tree.leaves(value))):
         raise TypeError("mpijax: f must give floating-point numbers, since it is differentiated")
     with strict_modes_off():
-        linearised = jax.vmap(jax.vmap(slope))(jax.tree.map(lambda a, b: a - b, x, means))
+        linearised = jax.vmap(jax.vmap(derivative))(jax.tree.map(lambda a, b: a - b, x, means))
     return jax.tree.map(
         lambda y, s: DerivedStats(y, s.error_of_mean, s.tau, s.ess, s.r_hat),
         value,

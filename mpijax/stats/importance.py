@@ -1,4 +1,4 @@
-"""Importance sampling, in one collective."""
+"""Estimates normalising constants and means by importance sampling, in one collective."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,19 @@ from ._layout import as_log_weights, as_rows, per_row
 
 
 class ImportanceStats(NamedTuple):
-    """The result of ``importance_stats``. Without values, the last two fields are None."""
+    """The result of ``importance_stats``.
+
+    Below, ``w = exp(log_w)`` are the n weights of all ranks, and ``p = w / sum(w)``.
+
+    Attributes:
+        log_z: The logarithm of the mean weight, which estimates the log normalising constant.
+        log_z_error: The standard error of ``log_z``, ``std(w) / (mean(w) * sqrt(n))``.
+        ess: Kish's effective sample size, ``1 / sum(p²)``.
+        mean: The self-normalised mean ``sum(p * value)`` of each leaf of ``values``, or None if
+            there were no values.
+        error_of_mean: The standard error ``sqrt(sum(p² * |value - mean|²))`` of each mean, or None
+            if there were no values.
+    """
 
     log_z: Array
     log_z_error: Array
@@ -42,13 +54,16 @@ class ImportanceStats(NamedTuple):
 
 
 def scaled_weights(log_w: Array) -> tuple[Array, Array]:
-    """This rank's largest log weight, and the weights in units of that."""
+    """Returns this rank's largest log weight, and the weights divided by the largest weight."""
     shift = jnp.max(jax.lax.stop_gradient(log_w), initial=-jnp.inf)
     return shift, jnp.exp(log_w - jnp.where(shift == -jnp.inf, 0, shift))
 
 
-def _sqrt(x: Array) -> Array:
-    """With a slope of zero at zero, which equal weights and constant values reach."""
+def _safe_sqrt(x: Array) -> Array:
+    """Returns the square root, with a derivative of zero instead of infinity at zero.
+
+    Equal weights and constant values both lead to an argument of zero.
+    """
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
@@ -56,10 +71,36 @@ def _sqrt(x: Array) -> Array:
 def importance_stats(
     log_w: Array, values: PyTree = None, *, where: Array | None = None, comm: CommLike = None
 ) -> ImportanceStats:
-    """The log mean weight, Kish's effective sample size, and self-normalised means, with errors.
+    """Computes the log mean weight, the effective sample size and weighted means, with errors.
 
-    ``log_w`` is (samples,) and ``values`` a pytree of (samples, ...). Samples that ``where`` masks
-    leave the count; weights of ``-inf`` stay in it. The values of both are ignored.
+    The log weights may have any magnitude, and all results are differentiable.
+
+    Args:
+        log_w: This rank's real log weights, of shape (samples,). A sample with the log weight
+            ``-inf`` counts towards the number of samples, but its values are ignored.
+        values: A pytree of arrays of shape (samples, ...) to average, or None.
+        where: A boolean mask that broadcasts to (samples,). A sample for which it is False does not
+            count at all.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        An ``ImportanceStats``, whose means and their errors have the shape (...). All ranks get the
+        same result.
+
+    Raises:
+        TypeError: If ``log_w`` is complex, or ``where`` is not boolean.
+        ValueError: If ``log_w`` is not a vector, or ``values`` lacks a row for each weight.
+
+    Communication:
+        Collective: one allreduce of a few moments for each observable.
+
+    Examples:
+        On two ranks, as rank 0 sees it. Rank 1's samples have three times the weight of rank 0's:
+
+        >>> log_w = jnp.log(jnp.full(2, 1.0 + 2 * mpijax.rank()))
+        >>> result = mpijax.stats.importance_stats(log_w, jnp.full(2, 4.0 * mpijax.rank()))
+        >>> round(float(result.mean), 3), round(float(result.ess), 3)
+        (3.0, 3.2)
     """
     log_w = as_log_weights(log_w)
     values = jax.tree.map(widened, as_rows(values, len(log_w), "values"))
@@ -69,6 +110,7 @@ def importance_stats(
     shift, w = scaled_weights(log_w)
 
     def weighted(leaf: Array) -> list[Spread]:
+        """Summarises a leaf twice: with the weights w for its mean, and with w² for its error."""
         leaf = jnp.where(per_row(log_w != -jnp.inf, leaf), leaf, 0)
         each = per_row(w, leaf).astype(leaf.real.dtype)
         return [
@@ -84,23 +126,23 @@ def importance_stats(
     weights, merged = merge("importance_stats", comm, local)
 
     weightless = weights.mean == 0
-    level = jnp.where(weightless, 1, weights.mean)
-    relative_variance = weights.variance / level**2
+    mean_weight = jnp.where(weightless, 1, weights.mean)
+    relative_variance = weights.variance / mean_weight**2
     ess = jnp.where(weightless, 0, weights.weight / (1 + relative_variance))
     no_estimate = jnp.where(weights.weight > 0, -jnp.inf, jnp.nan)
-    log_z = jnp.where(weightless, no_estimate, weights.value_shift + jnp.log(level))
-    log_z_error = jnp.where(weightless, jnp.nan, _sqrt(relative_variance / weights.weight))
+    log_z = jnp.where(weightless, no_estimate, weights.value_shift + jnp.log(mean_weight))
+    log_z_error = jnp.where(weightless, jnp.nan, _safe_sqrt(relative_variance / weights.weight))
 
     def mean(leaf: Array, spreads: list[SpreadResult]) -> Array:
         return jnp.where(weightless, jnp.nan, spreads[0].mean).astype(leaf.dtype)
 
     def error(leaf: Array, spreads: list[SpreadResult]) -> Array:
-        """The root of sum(w² |value - mean|²) / sum(w)²."""
+        """Returns ``sqrt(sum(w² |value - mean|²)) / sum(w)``."""
         gap = spreads[1].mean - spreads[0].mean
         exponent = jnp.maximum(spreads[1].magnitude, exponent_of(gap))
         gap = scaled(gap, -exponent)
         square = spreads[1].variance_in(exponent) + (gap * gap.conj()).real
-        return scaled(_sqrt(square / ess.astype(square.dtype)), exponent)
+        return scaled(_safe_sqrt(square / ess.astype(square.dtype)), exponent)
 
     means, errors = (jax.tree.map(part, values, merged) for part in (mean, error))
     return ImportanceStats(log_z, log_z_error, ess, means, errors)

@@ -17,7 +17,7 @@ from ..comm import CommLike, resolve
 from ..logspace import log_softmax
 from ._layout import as_log_weights
 
-_SHORTEST_TAIL = 5
+_MIN_TAIL_LENGTH = 5
 _ERRORS = CountErrors(
     if_limit_is_zero="r_eff must be positive",
     if_above_limit="max_tail is too small for {} weights; it must be at least "
@@ -25,10 +25,11 @@ _ERRORS = CountErrors(
 )
 
 
-def _fit(excess: Array, in_tail: Array) -> tuple[Array, Array]:
-    """Shape and scale of a generalised Pareto distribution, by Zhang and Stephens' estimator.
+def _fit_pareto(excess: Array, in_tail: Array) -> tuple[Array, Array]:
+    """Fits a generalised Pareto distribution by Zhang and Stephens' estimator.
 
-    ``excess`` ascends, and is zero before the tail.
+    ``excess`` holds the amounts by which the weights exceed the cutoff, in ascending order. It is
+    zero before the tail, which ``in_tail`` marks. Returns the shape and the scale.
     """
     length = in_tail.sum()
     n = length.astype(excess.dtype)
@@ -46,21 +47,26 @@ def _fit(excess: Array, in_tail: Array) -> tuple[Array, Array]:
     likelihood = n * (jnp.log(-grid / shapes) - shapes - 1)
     theta = jnp.sum(grid * jax.nn.softmax(likelihood, where=index <= points))
     shape = shape_for(theta)
-    return (n * shape + 5) / (n + 10), -shape / theta  # a weak prior draws the shape towards 1/2
+    # Apply a weak prior, worth ten samples, that pulls the shape towards 1/2.
+    return (n * shape + 5) / (n + 10), -shape / theta
 
 
-def _smooth(largest: Array, tail_length: Array) -> tuple[Array, Array, Array]:
-    """For ascending log weights: which of them change, to what, and k-hat."""
+def _smooth_tail(largest: Array, tail_length: Array) -> tuple[Array, Array, Array]:
+    """Replaces the tail of the log weights by the quantiles of a fitted Pareto distribution.
+
+    ``largest`` holds the largest log weights in ascending order. Returns a mask of the entries to
+    replace, their new values, and k-hat.
+    """
     top = largest[-1]
     gaps = largest - top
     cutoff = jnp.maximum(gaps[len(gaps) - 1 - tail_length], math.log(jnp.finfo(gaps.dtype).tiny))
     in_tail = gaps > cutoff
     length = in_tail.sum()
-    usable = length >= _SHORTEST_TAIL
+    usable = length >= _MIN_TAIL_LENGTH
     excess = jnp.where(in_tail, jnp.exp(gaps) - jnp.exp(cutoff), 0)
-    # Without a tail, fit anything finite, so that no NaN reaches a gradient.
+    # If the tail is too short, fit a dummy ramp instead, so that no NaN reaches a gradient.
     ramp = jnp.arange(1, len(gaps) + 1, dtype=gaps.dtype)
-    shape, scale = _fit(jnp.where(usable, excess, ramp), in_tail | ~usable)
+    shape, scale = _fit_pareto(jnp.where(usable, excess, ramp), in_tail | ~usable)
 
     above = jnp.where(in_tail, (ramp[::-1] - 0.5) / jnp.maximum(length, 1), 1)
     expected = scale * jnp.expm1(-shape * jnp.log(above)) / shape
@@ -72,31 +78,63 @@ def _smooth(largest: Array, tail_length: Array) -> tuple[Array, Array, Array]:
 def psis(
     log_w: Array, *, max_tail: int, r_eff: float | Array = 1.0, comm: CommLike = None
 ) -> tuple[Array, Array]:
-    """Gives this rank's smoothed log weights, normalised over all ranks, and k-hat.
+    """Smooths importance weights by Pareto-smoothed importance sampling (PSIS).
 
-    Of n weights the largest ``min(n / 5, 3 * sqrt(n / r_eff))`` are smoothed. Each rank sends only
-    its ``max_tail + 1`` largest, and all raise if the tail is longer than ``max_tail``. Estimates
-    are unreliable when k-hat is above 0.7; it is infinite if the tail has fewer than five weights.
+    Of the n weights on all ranks, the largest ``min(n / 5, 3 * sqrt(n / r_eff))`` form the tail.
+    They are replaced by the quantiles of a generalised Pareto distribution that is fitted to them.
+    This is ``psislw`` of ArviZ 0.23.
+
+    Args:
+        log_w: This rank's real log weights, of shape (samples,).
+        max_tail: A static upper bound on the length of the tail, the same on all ranks. It is
+            needed because a traced program does not know n.
+        r_eff: The relative efficiency of the samples, ``ess / n``. It must be positive and the same
+            on all ranks, and may be traced.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        A pair ``(log_w, k_hat)``: this rank's smoothed log weights, normalised over all ranks, and
+        the shape parameter of the fit. Estimates are unreliable if ``k_hat`` is above 0.7. It is
+        infinite if the tail has fewer than five weights.
+
+    Raises:
+        jax.errors.JaxRuntimeError: On all ranks, if the tail is longer than ``max_tail``, or if
+            ``r_eff`` is not positive or differs between ranks.
+
+    Communication:
+        Collective: an allreduce that counts the weights, an allgather of each rank's
+        ``max_tail + 1`` largest weights, and an allreduce that normalises the result.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> log_w = -jnp.log(jnp.arange(1.0, 100.0, 2) + mpijax.rank()) / 4
+        >>> smoothed, k_hat = mpijax.stats.psis(log_w, max_tail=20)
+        >>> smoothed.shape, bool(k_hat < 0.7)
+        ((50,), True)
     """
     log_w, comm = as_log_weights(log_w), resolve(comm)
     max_tail, r_eff = checks.within(max_tail, "max_tail", 1, 2**31), as_real(r_eff, "r_eff")
     kept = max_tail + 1
 
-    most = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * (max_tail**2 / 9))
-    local = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, most, 0))
+    # This is the largest number of weights whose tail fits in `max_tail`.
+    max_count = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * (max_tail**2 / 9))
+    local = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, max_count, 0))
     count = merge("psis", comm, local, f"max_tail={max_tail}", _ERRORS, agreed=("r_eff", r_eff))
     n = count.astype(log_w.dtype)
     tail_length = jnp.minimum(
         jnp.ceil(jnp.minimum(n / 5, 3 * jnp.sqrt(n / r_eff))).astype(int), max_tail
     )
 
+    # Pad with -inf, so that a rank with few weights can still send `kept` candidates.
     padded = lax.pad(log_w, jnp.array(-jnp.inf, log_w.dtype), [(0, kept, 0)])
-    own, places = (part[::-1] for part in lax.top_k(padded, kept))
+    own, own_indices = (part[::-1] for part in lax.top_k(padded, kept))
     candidates, has_nan = allgather((own, jnp.isnan(log_w).any()), comm=comm)
     order = jnp.argsort(candidates.ravel())[-kept:]
-    changes, smoothed, k_hat = _smooth(candidates.ravel()[order], tail_length)
+    changes, smoothed, k_hat = _smooth_tail(candidates.ravel()[order], tail_length)
 
+    # Write back this rank's smoothed weights. All other entries go to the last padding entry.
     is_own = changes & (order // kept == comm.rank)
-    padded = padded.at[jnp.where(is_own, places[order % kept], len(padded) - 1)].set(smoothed)
+    padded = padded.at[jnp.where(is_own, own_indices[order % kept], len(padded) - 1)].set(smoothed)
     result = log_softmax(lax.slice_in_dim(padded, 0, len(log_w)), comm=comm)
     return jnp.where(~has_nan.any(), result, jnp.nan), jnp.where(has_nan.any(), jnp.nan, k_hat)

@@ -1,4 +1,7 @@
-"""Order statistics over all ranks' samples, without gathering them."""
+"""Computes quantiles and normal scores of the samples of all ranks, without gathering them.
+
+Both work on sort keys: unsigned integers that have the same order as the samples.
+"""
 
 import functools
 import math
@@ -21,29 +24,40 @@ from ..collectives import allgather, allreduce
 from ..comm import Comm, CommLike, resolve
 
 
-class Census(NamedTuple):
-    """The number of samples on all ranks, and whether one is NaN."""
+class SampleCount(NamedTuple):
+    """The number of samples on all ranks, and whether any sample is NaN."""
 
     samples: Array
     has_nan: Array
 
     @staticmethod
-    def of(name: str, x: Array, comm: Comm, remark: str, **options: Any) -> "Census":
-        """It comes first in a statistic, so it carries the arguments that must agree."""
+    def of(name: str, x: Array, comm: Comm, remark: str, **options: Any) -> "SampleCount":
+        """Counts the entries of ``x`` on all ranks, in one allreduce.
+
+        This is the first collective of a statistic, so it also carries the arguments on which the
+        ranks must agree. ``remark`` and ``options`` are passed to ``merge``.
+        """
         local = BoundedCount.of(x.size), Total(jnp.isnan(lax.stop_gradient(x)).any())
         count, has_nan = merge(name, comm, local, remark, **options)
-        return Census(count.as_integer(), has_nan)
+        return SampleCount(count.as_integer(), has_nan)
 
 
-def _capped(keys: Array, length: int) -> Array:
-    """With the largest key appended. Under vmap, a search among no keys would lose the batch."""
+def _pad_with_max(keys: Array, length: int) -> Array:
+    """Appends ``length`` copies of the largest possible key.
+
+    The result is never empty. Under vmap, a search in an empty array would lose the batch axis.
+    """
     return lax.pad(keys, ~jnp.zeros((), keys.dtype), [(0, length, 0)])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def select(x: Array, positions: Array, comm: Comm) -> Array:
-    """The values at these positions of the sorted samples, found one bit at a time."""
-    keys = _capped(jnp.sort(sort_keys.to_key(x), stable=False), 1)
+    """Returns the values at ``positions`` in the sorted samples of all ranks.
+
+    It bisects on the sort key, from the highest bit down. For each bit, one allreduce counts the
+    samples that lie below the guess.
+    """
+    keys = _pad_with_max(jnp.sort(sort_keys.to_key(x), stable=False), 1)
     bits = 8 * keys.dtype.itemsize
 
     def try_bit(i: Array, found: Array) -> Array:
@@ -65,11 +79,13 @@ def _select_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return values, _mean_of_ties(tangents[0], x, values, comm)
 
 
-def _mean_of_ties(dots: Array, x: Array, values: Array, comm: Comm) -> Array:
-    """For each value, the mean of ``dots`` over all ranks' samples that equal it."""
+def _mean_of_ties(tangents: Array, x: Array, values: Array, comm: Comm) -> Array:
+    """Returns for each value the mean of ``tangents`` over all ranks' samples that equal it."""
     wanted = sort_keys.to_key(lax.stop_gradient(values))
-    table = _capped(jnp.sort(wanted.ravel(), stable=False), 1)  # other samples share its last place
-    # In blocks, since a search keeps several copies of its keys, and a long float32 scatter stalls.
+    # The table holds the wanted keys, and one more entry for the samples that match none of them.
+    table = _pad_with_max(jnp.sort(wanted.ravel(), stable=False), 1)
+    # Work in blocks, because a search keeps several copies of its keys in memory, and because a
+    # float32 sum stops growing in a long scatter-add.
     block = min(max(4096, len(table)), len(x) + 1)
     padding = block - len(x) % block
 
@@ -81,31 +97,35 @@ def _mean_of_ties(dots: Array, x: Array, values: Array, comm: Comm) -> Array:
         blocks = terms.reshape(places.shape), places
         return lax.map(lambda b: jax.ops.segment_sum(b[0], b[1], len(table)), blocks).sum(0)
 
-    keys = _capped(sort_keys.to_key(lax.stop_gradient(x)), padding)
+    keys = _pad_with_max(sort_keys.to_key(lax.stop_gradient(x)), padding)
     places = lax.map(places_of, keys.reshape(-1, block))
     plan = reducing.summing(plan_for("quantile", comm, labels=("",)))
     (counts,) = reducing.allreduce.bind(plan, [by_place(jnp.ones(len(keys), int))])
-    local = by_place(lax.pad(dots, jnp.zeros((), dots.dtype), [(0, padding, 0)]))
+    local = by_place(lax.pad(tangents, jnp.zeros((), tangents.dtype), [(0, padding, 0)]))
     (totals,) = reducing.allreduce.bind_tangents(plan, [local], [values])
     return (totals / jnp.maximum(counts, 1).astype(totals.dtype))[jnp.searchsorted(table, wanted)]
 
 
-def between(low: Array, high: Array, share: Array) -> Array:
-    """An infinite end wins, and ends that are too far apart to subtract are weighed instead."""
+def interpolate(low: Array, high: Array, fraction: Array) -> Array:
+    """Returns the point at ``fraction`` of the way from ``low`` to ``high``.
+
+    If one end is infinite, the result is that infinity. If ``high - low`` overflows, the result is
+    computed as a weighted mean instead.
+    """
     near = jnp.isfinite(high - low)
-    stepped = low + share * (jnp.where(near, high, 0) - jnp.where(near, low, 0))
-    weighed = (1 - share) * jnp.where(near, 0, low) + share * jnp.where(near, 0, high)
-    return jnp.where(low == high, low, jnp.where(near, stepped, weighed))
+    stepped = low + fraction * (jnp.where(near, high, 0) - jnp.where(near, low, 0))
+    weighted_mean = (1 - fraction) * jnp.where(near, 0, low) + fraction * jnp.where(near, 0, high)
+    return jnp.where(low == high, low, jnp.where(near, stepped, weighted_mean))
 
 
 def _quantile_of(x: Array, q: Array, comm: Comm, remark: str) -> Array:
-    """For samples of one dimension."""
-    count, has_nan = Census.of("quantile", x, comm, remark, agreed=("q", q))
+    """Returns the quantiles of one observable, given this rank's samples as a vector."""
+    count, has_nan = SampleCount.of("quantile", x, comm, remark, agreed=("q", q))
     place = q * (count - 1).astype(q.dtype)
     lower = jnp.floor(place)
     positions = jnp.clip(jnp.stack([lower, jnp.ceil(place)]).astype(count.dtype), 0, count - 1)
     low, high = select(x, positions, comm)
-    result = between(low, high, (place - lower).astype(x.dtype))
+    result = interpolate(low, high, (place - lower).astype(x.dtype))
     return jnp.where(has_nan | (count == 0) | ~((q >= 0) & (q <= 1)), jnp.nan, result)
 
 
@@ -117,11 +137,12 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
     def of_leaf(s: Samples) -> Array:
         if jnp.iscomplexobj(s.x):
             raise TypeError(
-                "mpijax: x is complex and has no quantiles; pass its parts or its modulus"
+                "mpijax: x is complex and has no quantiles; pass x.real, x.imag or abs(x)"
             )
         columns = widened(s.flattened())
         kept = columns.shape[:-1]
-        if not kept:  # checkify cannot handle the batched scatter of the gradient
+        # Avoid vmap for a single column: checkify cannot handle the gradient's batched scatter.
+        if not kept:
             return _quantile_of(columns, widened(q), comm, remark).astype(float_dtype(s.x.dtype))
         each = jax.vmap(lambda column: _quantile_of(column, widened(q), comm, remark), out_axes=-1)
         result = each(columns.reshape(math.prod(kept), columns.shape[-1]))
@@ -132,9 +153,37 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
 
 @collective
 def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
-    """``np.quantile`` of all ranks' entries, with linear interpolation.
+    """Computes quantiles of the samples of all ranks, with linear interpolation.
 
-    The samples stay where they are. It takes one small collective for each bit of the dtype.
+    This is ``np.quantile`` of the ranks' arrays, joined along the reduced axes. Next to an infinite
+    sample the result is that infinity, where NumPy returns NaN. Tied samples share the gradient
+    equally.
+
+    Args:
+        x: This rank's real samples: an array, or a pytree of arrays.
+        q: The level or array of levels, between 0 and 1. It must be the same on all ranks, and may
+            be traced. A traced level that is out of range yields NaN.
+        axis: The axis or axes to reduce. By default all axes are reduced.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        For each leaf, an array with the axes of ``q``, followed by the axes that were not reduced.
+        It is NaN if a sample is NaN, or if there are no samples. All ranks get the same result.
+
+    Raises:
+        TypeError: If ``x`` is complex.
+        ValueError: If a level that is not traced is out of range.
+
+    Communication:
+        Collective. For each leaf, it takes one small allreduce to count the samples, and one for
+        each bit of the dtype: 33 in float32 and 65 in float64. The samples do not travel.
+
+    Examples:
+        On two ranks, which hold 0, 1, 2 and 3, 4, 5, as rank 0 sees it:
+
+        >>> x = jnp.arange(3.0) + 3 * mpijax.rank()
+        >>> mpijax.stats.quantile(x, [0.5, 1.0]).tolist()
+        [2.5, 5.0]
     """
     levels = as_real(q, "q", scalar=False)
     traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(q))
@@ -143,36 +192,47 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
     return _quantile(x, levels, axis, comm=resolve(comm))
 
 
-@jax.custom_batching.sequential_vmap  # checkify cannot handle a batched scatter
+# Under vmap, loop over the batch, because checkify cannot handle a batched scatter.
+@jax.custom_batching.sequential_vmap
 def _add_at(totals: Array, places: Array, terms: Array) -> Array:
     return totals.at[places].add(terms)
 
 
-def normal_scores(chains: Array, census: Census, comm: Comm) -> Array:
-    """Replaces each sample by the normal quantile of its rank among all; ties share their ranks.
+def normal_scores(chains: Array, counted: SampleCount, comm: Comm) -> Array:
+    """Rank-normalises the samples: replaces each by the normal quantile of its sorted position.
 
-    Each rank shows the others its sorted samples a block at a time, so none holds them all.
+    The position is that among the samples of all ranks, and tied samples get their average
+    position. The ranks allgather their sorted samples one block at a time, so that no rank holds
+    all the samples at once.
     """
     x = lax.stop_gradient(chains).ravel()
-    count, has_nan = census
-    block = min(max(4 * chains.shape[1], 256), 2**14)  # the same on all ranks
+    count, has_nan = counted
+    # The block length depends only on the number of draws, so it is the same on all ranks.
+    block = min(max(4 * chains.shape[1], 256), 2**14)
     own_rounds = -(-len(x) // block)
     keys, order = lax.sort_key_val(sort_keys.to_key(x), jnp.arange(len(x)), is_stable=False)
-    padded = _capped(keys, block)
+    padded = _pad_with_max(keys, block)
     unsigned = jnp.dtype(f"uint{8 * count.dtype.itemsize}")
 
-    def show_block(i: Array, steps: Array) -> Array:
+    def count_block(i: Array, steps: Array) -> Array:
+        """Adds block ``i`` of every rank to ``steps``.
+
+        Each gathered sample adds 1 at the first local sample that is not below it, and 1 at the
+        first local sample that is above it.
+        """
         start = i * block
-        shown = lax.dynamic_slice_in_dim(padded, start, block), len(x) - start
-        theirs, remaining = allgather(shown, comm=comm)
-        real = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
-        sides = jnp.stack([theirs, theirs + 1])  # the left of the next key is the right of this one
-        return _add_at(steps, jnp.minimum(jnp.searchsorted(padded, sides), len(x)), real)
+        own_block = lax.dynamic_slice_in_dim(padded, start, block), len(x) - start
+        all_blocks, remaining = allgather(own_block, comm=comm)
+        is_sample = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
+        # Searching for key + 1 from the left is the same as searching for the key from the right.
+        sides = jnp.stack([all_blocks, all_blocks + 1])
+        return _add_at(steps, jnp.minimum(jnp.searchsorted(padded, sides), len(x)), is_sample)
 
     rounds = allreduce(own_rounds, "max", comm=comm)
-    steps = lax.fori_loop(0, rounds, show_block, jnp.zeros(len(x) + 1, unsigned))
-    # The number of samples below plus the number not above is twice the rank, less one. Counting
-    # from the nearer end keeps the digits of the upper tail.
+    steps = lax.fori_loop(0, rounds, count_block, jnp.zeros(len(x) + 1, unsigned))
+    # For each sample, the cumulative sum is the number of samples below it plus the number not
+    # above it. That equals 2 * position - 1, with positions counted from 1. Count from the nearer
+    # end, so that the upper tail keeps its precision when converted to floats.
     upward = jnp.cumsum(steps)[:-1]
     downward = 2 * count.astype(unsigned) - upward
     nearer = jnp.minimum(upward, downward).astype(x.dtype)

@@ -1,7 +1,10 @@
-"""Resampling for sequential Monte Carlo.
+"""Resamples weighted particles, for sequential Monte Carlo.
 
-The ranks' particles, in order, fill the ranks' slots, in order. Each rank works out at which slot
-the offspring of each of its own particles end, so no rank sees another's weights.
+The new population has one slot for each old particle. The slots are numbered through all ranks, in
+rank order, and the particles fill them in that same order with their offspring (their copies). Each
+rank computes ``start``, the slot at which its particles' offspring begin, and ``ends``, the slot at
+which each particle's offspring end. For that it needs only the total weights of the other ranks,
+and never their single weights.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays.leaves import PyTree, is_key
+from .._ops.merges import rescale
 from .._ops.reduce import CountErrors
 from .._primitive.eager import public
 from .._summaries.merging import merge
-from .._summaries.records import BoundedCount, rescale
+from .._summaries.records import BoundedCount
 from ..collectives import allgather, allreduce
 from ..comm import Comm, CommLike, resolve
 from ..ragged import alltoallv
@@ -23,21 +27,26 @@ from ..random import rank_key
 from ._layout import as_log_weights, as_rows, check_method
 from .importance import scaled_weights
 
-_TICKETS = 2**30  # that a multinomial draw chooses from
+# A multinomial draw picks a random integer below this number.
+_RESOLUTION = 2**30
 _ERRORS = CountErrors(if_limit_is_zero="log_w has a NaN or +inf, or is -inf on all ranks")
 
 
 class Position(NamedTuple):
-    """A point on the line of slots. Fixed point, since a float32 runs out at a few million."""
+    """A position measured in slots, as a fixed-point number.
+
+    A float32 would have no bits left for the fraction beyond a few million slots.
+    """
 
     whole: Array
-    fraction: Array  # in units of 2**-32
+    fraction: Array  # The unit is 2**-32.
 
 
 _ORIGIN = Position(np.int32(0), np.uint32(0))  # type: ignore[arg-type]
 
 
-def _ends(lengths: Array, start: Position = _ORIGIN) -> Position:
+def _cumulative_positions(lengths: Array, start: Position = _ORIGIN) -> Position:
+    """Returns ``start + cumsum(lengths)``, in fixed point."""
     whole = jnp.floor(lengths)
     parts = ((lengths - whole) * 2.0**32).astype(jnp.uint32)
     fraction = start.fraction + jnp.cumsum(parts, dtype=jnp.uint32)
@@ -45,17 +54,26 @@ def _ends(lengths: Array, start: Position = _ORIGIN) -> Position:
     return Position(start.whole + jnp.cumsum(whole.astype(int) + carries), fraction)
 
 
-def _closed(ends: Array, weights: Array, last: Array | int) -> Array:
-    """Hands what rounding has left over to the last entry that has any weight."""
+def _end_at(ends: Array, weights: Array, last: Array | int) -> Array:
+    """Makes the cumulative sums ``ends`` finish exactly at ``last``.
+
+    Whatever rounding has left over goes to the last entry with a positive weight.
+    """
     index = jnp.arange(len(weights))
     final = jnp.max(jnp.where(weights > 0, index, -1), initial=-1)
     return jnp.where(index >= final, last, jnp.minimum(ends, last))
 
 
-def _regular_ends(
+def _systematic_ends(
     key: Array, w: Array, totals: Array, count: Array, comm: Comm, stratified: bool
 ) -> tuple[Array, Array]:
-    """Slot j takes the particle at j + u, with one u for all slots or one for each."""
+    """Returns ``start`` and ``ends`` for systematic or stratified resampling.
+
+    The weights are scaled to add up to the number of slots, and laid end to end. Slot j takes the
+    particle at the position j + u, with u uniform in [0, 1). Systematic resampling uses one u for
+    all slots, and stratified resampling draws a new u for each slot. ``totals`` holds each rank's
+    total weight.
+    """
 
     def slots_before(position: Position) -> Array:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, position.whole * stratified)
@@ -65,36 +83,52 @@ def _regular_ends(
         return position.whole + (position.fraction > u)
 
     slots_per_weight = count.astype(w.dtype) / totals.sum()
-    rank_ends = _ends(totals * slots_per_weight)
-    edges = jnp.pad(_closed(slots_before(rank_ends), totals, count), (1, 0))
+    rank_ends = _cumulative_positions(totals * slots_per_weight)
+    edges = jnp.pad(_end_at(slots_before(rank_ends), totals, count), (1, 0))
     start = Position(*(part[comm.rank - 1] for part in rank_ends)) if comm.rank else _ORIGIN
-    ends = _closed(slots_before(_ends(w * slots_per_weight, start)), w, edges[comm.rank + 1])
+    ends = _end_at(
+        slots_before(_cumulative_positions(w * slots_per_weight, start)), w, edges[comm.rank + 1]
+    )
     return edges[comm.rank], ends
 
 
-def _draw(key: Array, weights: Array, number: Array | int, block: int) -> Array:
-    """How often each entry comes up in ``number`` independent draws."""
+def _multinomial_counts(key: Array, weights: Array, number: Array | int, block: int) -> Array:
+    """Returns how often each entry is chosen in ``number`` independent weighted draws.
+
+    ``number`` may be traced, so the draws are made in a loop, ``block`` at a time.
+    """
     if len(weights) == 0 or block == 0:
         return jnp.zeros(len(weights), int)
-    tickets = _closed(_ends(weights * (_TICKETS / weights.sum())).whole, weights, _TICKETS)
+    upper_bounds = _end_at(
+        _cumulative_positions(weights * (_RESOLUTION / weights.sum())).whole, weights, _RESOLUTION
+    )
 
     def draw_block(i: Array, counts: Array) -> Array:
-        drawn = jax.random.randint(jax.random.fold_in(key, i), (block,), 0, _TICKETS)
+        drawn = jax.random.randint(jax.random.fold_in(key, i), (block,), 0, _RESOLUTION)
         wanted = i * block + jnp.arange(block) < number
-        return counts.at[jnp.searchsorted(tickets, drawn, "right")].add(wanted.astype(int))
+        return counts.at[jnp.searchsorted(upper_bounds, drawn, "right")].add(wanted.astype(int))
 
     return lax.fori_loop(0, -(-number // block), draw_block, jnp.zeros(len(weights), int))
 
 
 def _multinomial_ends(key: Array, w: Array, totals: Array, comm: Comm) -> tuple[Array, Array]:
+    """Returns ``start`` and ``ends`` for multinomial resampling.
+
+    First each slot draws the rank of its parent. Then each rank draws the parents among its own
+    particles, as many times as that rank was chosen.
+    """
     among_ranks, within = jax.random.split(rank_key(key, comm=comm))
-    shares = allreduce(_draw(among_ranks, totals, len(w), len(w)), comm=comm)
+    shares = allreduce(_multinomial_counts(among_ranks, totals, len(w), len(w)), comm=comm)
     start = shares[: comm.rank].sum()
-    return start, start + jnp.cumsum(_draw(within, w, shares[comm.rank], len(w)))
+    return start, start + jnp.cumsum(_multinomial_counts(within, w, shares[comm.rank], len(w)))
 
 
-def _rows(x: Array, index: Array) -> Array:
-    """``x[index]``. Without rows it gives zeros that are tied to ``x``; see anchors.py."""
+def _take_rows(x: Array, index: Array) -> Array:
+    """Returns ``x[index]``, or zeros if there are no rows.
+
+    The zeros still depend on ``x``, so that this rank takes part in the backward pass (see
+    _primitive/anchors.py).
+    """
     if len(x) and len(index):
         return x[index]
     if not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -104,9 +138,16 @@ def _rows(x: Array, index: Array) -> Array:
     )
 
 
-def _deliver(particles: PyTree, start: Array, ends: Array, slot_ends: Array, comm: Comm) -> PyTree:
-    """Sends each particle once to each rank on which it has offspring."""
+def _send_offspring(
+    particles: PyTree, start: Array, ends: Array, slot_ends: Array, comm: Comm
+) -> PyTree:
+    """Sends each particle once to each rank on which it has offspring, and copies it there.
+
+    ``slot_ends`` holds the slot at which each rank's share of the new population ends.
+    """
     n, last = len(ends), ends[-1] if len(ends) else start
+    # Cut the offspring into runs: consecutive slots that have the same parent and lie on the same
+    # rank. For each run, the parent and the run's first slot are sent.
     cuts = jnp.sort(
         jnp.concatenate([start[None], ends, jnp.clip(slot_ends, start, last)]), stable=False
     )
@@ -117,14 +158,15 @@ def _deliver(particles: PyTree, start: Array, ends: Array, slot_ends: Array, com
     )
     parents = jnp.searchsorted(ends, first_slots, "right")
 
-    outgoing = jax.tree.map(lambda leaf: _rows(leaf, parents), particles), first_slots
+    outgoing = jax.tree.map(lambda leaf: _take_rows(leaf, parents), particles), first_slots
     (arrived, first_slots), counts = alltoallv(
         outgoing, jnp.diff(runs_before, prepend=0), capacity=n, comm=comm
     )
+    # Fill each local slot from the last run that starts at or before that slot.
     slots = jnp.arange(n)
     first_slots = jnp.where(slots < counts.sum(), first_slots - (slot_ends[comm.rank] - n), n)
     sources = jnp.cumsum(jnp.zeros(n + 1, int).at[first_slots].add(1))[:n] - 1
-    return jax.tree.map(lambda leaf: _rows(leaf, sources), arrived)
+    return jax.tree.map(lambda leaf: _take_rows(leaf, sources), arrived)
 
 
 def _check_key(key: Any) -> None:
@@ -143,11 +185,39 @@ def resample(
     *,
     comm: CommLike = None,
 ) -> PyTree:
-    """Draws new particles in proportion to the weights over all ranks, with rank 0's ``key``.
+    """Draws a new population of particles, in proportion to their weights over all ranks.
 
-    ``log_w`` is (particles,) and ``particles`` a pytree of (particles, ...). Each rank keeps its
-    number of them, and only those that change rank travel. ``method`` is ``"systematic"``,
-    ``"stratified"`` or ``"multinomial"``.
+    Each rank keeps its number of particles. The result is differentiable with respect to the
+    particles, but not the weights.
+
+    Args:
+        key: One random key. Rank 0's key is used, and the other ranks' keys are ignored.
+        log_w: This rank's real log weights, of shape (particles,). They need not be normalised.
+        particles: A pytree of arrays of shape (particles, ...).
+        method: ``"systematic"``, ``"stratified"`` or ``"multinomial"``, the same on all ranks.
+        comm: The communicator. The default is the world.
+
+    Returns:
+        This rank's new particles, with the structure and shapes of ``particles``.
+
+    Raises:
+        TypeError: If ``key`` is not one random key.
+        ValueError: If the method is unknown, or ``particles`` lacks a row for each weight.
+        jax.errors.JaxRuntimeError: On all ranks, if a log weight is NaN or ``+inf``, or if all log
+            weights are ``-inf``.
+
+    Communication:
+        Collective: an allgather of each rank's total weight, an allreduce (two for
+        ``"multinomial"``), and an alltoallv. Only particles with offspring on another rank travel,
+        at most once to each such rank.
+
+    Examples:
+        On two ranks, as rank 0 sees it. Only the last particle of rank 1 has any weight:
+
+        >>> particles = jnp.arange(2) + 2 * mpijax.rank()
+        >>> log_w = jnp.where(particles == 3, 0.0, -jnp.inf)
+        >>> mpijax.stats.resample(jax.random.key(0), log_w, particles).tolist()
+        [3, 3]
     """
     check_method(method, ("systematic", "stratified", "multinomial"))
     _check_key(key)
@@ -156,15 +226,16 @@ def resample(
 
     shift, w = scaled_weights(log_w)
     keys, shifts, totals, sizes = allgather((key, shift, w.sum(), len(w)), comm=comm)
-    units = rescale(shifts, shifts.max())
-    w, totals = w * units[comm.rank], totals * units
-    most = jnp.where(totals.sum() > 0, jnp.inf, 0)
-    count = merge("resample", comm, BoundedCount.of(len(w), most), f"method={method}", _ERRORS)
+    factors = rescale(shifts, shifts.max())
+    w, totals = w * factors[comm.rank], totals * factors
+    # A limit of zero makes all ranks raise the error for invalid weights.
+    max_count = jnp.where(totals.sum() > 0, jnp.inf, 0)
+    count = merge("resample", comm, BoundedCount.of(len(w), max_count), f"method={method}", _ERRORS)
 
     if method == "multinomial":
         start, ends = _multinomial_ends(keys[0], w, totals, comm)
     else:
-        start, ends = _regular_ends(
+        start, ends = _systematic_ends(
             keys[0], w, totals, count.as_integer(), comm, method == "stratified"
         )
-    return _deliver(particles, start, ends, jnp.cumsum(sizes), comm)
+    return _send_offspring(particles, start, ends, jnp.cumsum(sizes), comm)
