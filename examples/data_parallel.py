@@ -1,6 +1,7 @@
-"""Data-parallel training of a small complex-valued network with Optax.
+"""Trains a small complex-valued network with Optax, with the data split over the ranks.
 
-Each rank holds a different share of the data, and the result is that of one process holding it all:
+Each rank holds a different part of the data. The trained parameters match those of a single process
+that holds all the data:
 
     mpiexec -n 2 python examples/data_parallel.py
 """
@@ -20,7 +21,7 @@ Params = dict[str, Array]
 
 
 def errors(params: Params, x: Array) -> Array:
-    """The squared error in predicting exp(x₀ x₁)."""
+    """Returns the network's squared error in predicting exp(x₀ x₁), for each row of ``x``."""
     hidden = x @ params["w"] + params["b"]
     gap = (hidden / jnp.sqrt(1 + hidden * hidden.conj())) @ params["v"] - jnp.exp(x[:, 0] * x[:, 1])
     return gap.real**2 + gap.imag**2
@@ -32,7 +33,7 @@ def train(value_and_grad: Callable, params: Params, x: Array) -> tuple[Params, A
     def step(state: tuple, _: None) -> tuple[tuple, Array]:
         params, moments = state
         loss, grads = value_and_grad(params, x)
-        # For complex parameters the way down is the conjugate of JAX's gradient.
+        # For complex parameters, gradient descent needs the conjugate of JAX's gradient.
         updates, moments = optimiser.update(jax.tree.map(jnp.conj, grads), moments)
         return (optax.apply_updates(params, updates), moments), loss
 
@@ -49,6 +50,8 @@ def main() -> None:
     }
     x = start.pop("x")
 
+    # The loss is the mean over the rows of all ranks. With replicated=True, every rank receives the
+    # whole gradient with respect to the parameters, which are the same on all ranks.
     spread = mpijax.value_and_grad(lambda p, x: mpijax.mean(errors(p, x)), replicated=True)
     params, losses = train(spread, start, x[mpijax.rank() :: mpijax.size()])
     if mpijax.rank() == 0:

@@ -1,6 +1,7 @@
 """Recovers the initial state of a 2-D diffusion from its final state.
 
-Each rank holds a block of the plate, and gradient descent runs through the halo exchanges:
+Each rank holds a block of the plate. Gradient descent differentiates through the halo exchanges
+between the blocks:
 
     mpiexec -n 2 python examples/heat_inverse.py --plot heat.png
 """
@@ -17,7 +18,7 @@ import mpijax
 
 jax.config.update("jax_enable_x64", True)
 
-CELLS = 48  # along each side; the edges are held at zero
+CELLS = 48  # The plate has this many cells along each side, and its edges are held at zero.
 STEPS = 20
 RATE = 0.2
 
@@ -25,9 +26,12 @@ GRID = mpijax.Grid(2)
 
 
 def diffuse(start: Array, exchange: Callable[[Array], Array] = GRID.exchange) -> Array:
+    """Advances this rank's block by ``STEPS`` explicit time steps of the heat equation."""
+
     def step(u: Array, _: None) -> tuple[Array, None]:
         p = exchange(jnp.pad(u, 1))
-        # Shifted slices would do too, but XLA's code for their transposes is far slower.
+        # Shifted slices would compute the same sum, but XLA's code for their gradient is far
+        # slower.
         around = sum(jnp.roll(p, shift, axis) for shift in (1, -1) for axis in (0, 1))
         return u + RATE * (around - 4 * p)[1:-1, 1:-1], None
 
@@ -38,12 +42,13 @@ def misfit(guess: Array, observed: Array) -> Array:
     return mpijax.sum((diffuse(guess) - observed) ** 2) / 2
 
 
+# Each rank holds a different block of the guess, so the argument is not replicated.
 gradient = jax.jit(mpijax.grad(misfit, replicated=False))
 
 
 @jax.jit
 def recover(observed: Array) -> Array:
-    """Gradient descent with momentum."""
+    """Returns this rank's block of the initial state, found by gradient descent with momentum."""
 
     def descend(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         guess, velocity = state
@@ -54,6 +59,8 @@ def recover(observed: Array) -> Array:
 
 
 def one_process_gradient(guess: Array, observed: Array) -> Array:
+    """Computes the gradient for the whole plate without communication, as a reference."""
+
     def whole_misfit(guess: Array) -> Array:
         return ((diffuse(guess, lambda u: u) - observed) ** 2).sum() / 2
 

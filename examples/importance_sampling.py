@@ -1,6 +1,7 @@
-"""The normalising constant of a density, by importance sampling with unequal samples per rank.
+"""Estimates the normalising constant Z of a density by importance sampling.
 
-A Gaussian proposal is tuned by the gradient of a bound that goes through logsumexp:
+The ranks draw different numbers of samples. A Gaussian proposal is first tuned by gradient ascent
+on a lower bound of log Z, which differentiates through ``mpijax.logsumexp``:
 
     mpiexec -n 2 python examples/importance_sampling.py
 """
@@ -25,6 +26,7 @@ def log_density(x: Array) -> Array:
 
 
 def log_weights(proposal: Proposal, key: Array, shape: tuple[int, ...]) -> Array:
+    """Draws this rank's samples from the proposal, and returns their log importance weights."""
     scale = jnp.exp(proposal["log_scale"])
     noise = jax.random.normal(mpijax.random.rank_key(key), (*shape, len(CENTRE)))
     x = proposal["mean"] + scale * noise
@@ -32,7 +34,10 @@ def log_weights(proposal: Proposal, key: Array, shape: tuple[int, ...]) -> Array
 
 
 def bound(proposal: Proposal, key: Array) -> Array:
-    """The importance-weighted lower bound on log Z, over many small groups of samples."""
+    """Returns the importance-weighted lower bound on log Z, averaged over 256 groups of samples.
+
+    Rank r contributes r + 1 samples to each group.
+    """
     log_w = log_weights(proposal, key, (mpijax.rank() + 1, 256))
     group_size = mpijax.size() * (mpijax.size() + 1) // 2
     return (mpijax.logsumexp(log_w, axis=0) - np.log(group_size)).mean()

@@ -20,18 +20,19 @@ GRID = mpijax.Grid(2)
 
 
 def laplacian(u: Array) -> Array:
-    """With the sign that makes it positive definite."""
+    """Applies the negative Laplacian, which is positive definite, to this rank's block."""
     p = GRID.exchange(jnp.pad(u, 1))
     return 4 * u - p[:-2, 1:-1] - p[2:, 1:-1] - p[1:-1, :-2] - p[1:-1, 2:]
 
 
 def energy(charge: Array) -> tuple[Array, tuple[Array, linalg.SolveInfo]]:
+    """Returns the electrostatic energy, and also the potential and the solver's info."""
     potential, info = linalg.cg(laplacian, charge, tol=1e-11)
     return linalg.vdot(charge, potential) / 2, (potential, info)
 
 
 def by_sine_transform(charge: np.ndarray) -> np.ndarray:
-    """The exact potential, in one process."""
+    """Computes the exact potential in one process, as a reference."""
     n = len(charge)
     angles = np.pi * np.arange(1, n + 1) / (n + 1)
     modes = np.sin(np.outer(np.arange(1, n + 1), angles)) * np.sqrt(2 / (n + 1))
@@ -46,7 +47,8 @@ def main() -> None:
     slope, potential = GRID.gather((slope, potential), SHAPE)
     if mpijax.rank() == 0:
         print(f"converged: {info.converged}, after {info.iterations} iterations")
-        exact = by_sine_transform(charge)  # which is also the energy's gradient
+        # The gradient of the energy with respect to the charge equals the potential.
+        exact = by_sine_transform(charge)
         print(f"potential differs from the exact one by {abs(potential - exact).max():.1e}")
         print(f"gradient differs from the exact one by {abs(slope - exact).max():.1e}")
 

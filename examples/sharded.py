@@ -1,6 +1,9 @@
-"""Solves a Poisson problem by a sharded FFT. The program knows nothing of mpijax:
+"""Solves a Poisson problem by a sharded FFT.
 
-mpiexec -n 2 mpijax-run examples/sharded.py
+This is a plain JAX program that does not import mpijax. ``mpijax-run`` makes the MPI ranks its
+processes, and carries its collectives:
+
+    mpiexec -n 2 mpijax-run examples/sharded.py
 """
 
 from collections.abc import Callable
@@ -15,14 +18,18 @@ SLABS = PartitionSpec("slabs")
 
 
 def transform(slab: Array, fft: Callable[..., Array], split: int, join: int) -> Array:
-    """Along the two axes that are whole here, and after a transposition along the third."""
+    """Computes a 3-D FFT of an array that is sharded along the axis ``join``.
+
+    The two local axes are transformed first. An all-to-all then shards the array along ``split``
+    instead, which makes the third axis local so that it can be transformed too.
+    """
     slab = fft(slab, axes=(split, 2))
     slab = jax.lax.all_to_all(slab, "slabs", split, join, tiled=True)
     return fft(slab, axes=(join,))
 
 
 def solve(source: Array, mesh: Mesh) -> Array:
-    """The periodic u with mean zero whose negative Laplacian is ``source``, on [0, 2π)³."""
+    """Solves -∇²u = ``source`` on [0, 2π)³, for the periodic u whose mean is zero."""
     across = PartitionSpec(None, "slabs")
     forward = jax.shard_map(
         lambda slab: transform(slab, jnp.fft.fftn, 1, 0),
@@ -42,7 +49,7 @@ def solve(source: Array, mesh: Mesh) -> Array:
 
 
 def wave(mesh: Mesh, points: int) -> Array:
-    """An eigenfunction of the negative Laplacian, with eigenvalue 14."""
+    """Returns a sharded eigenfunction of the negative Laplacian, whose eigenvalue is 14."""
 
     def make() -> Array:
         x = jnp.linspace(0, 2 * np.pi, points, endpoint=False)

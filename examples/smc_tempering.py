@@ -1,6 +1,7 @@
-"""The evidence of a model with two modes, by sequential Monte Carlo with tempering.
+"""Estimates the evidence of a model with two modes, by sequential Monte Carlo with tempering.
 
-Particles move from the prior to the posterior, and are resampled across the ranks at each step:
+The particles move from the prior to the posterior in stages, and are resampled across the ranks at
+each stage:
 
     mpiexec -n 2 python examples/smc_tempering.py
 """
@@ -13,7 +14,7 @@ from jax.scipy.stats import norm
 
 import mpijax
 
-PARTICLES = 4000  # on each rank
+PARTICLES = 4000  # Each rank holds this many particles.
 DATA = np.array([1.5, -1.0, 0.5, 1.0])
 NOISE = 0.2
 TEMPERATURES = np.linspace(0, 1, 21) ** 3
@@ -21,14 +22,17 @@ EXACT = norm.logpdf(DATA, 0, np.sqrt(1 + NOISE**2)).sum()
 
 
 def log_likelihood(x: Array) -> Array:
-    """The data are x or -x, with noise. The prior on x is a standard normal."""
+    """Returns the log likelihood of data that are x or -x, with equal probability, plus noise.
+
+    The prior on x is a standard normal distribution.
+    """
     return jnp.logaddexp(
         *(norm.logpdf(DATA, sign * x, NOISE).sum(-1) for sign in (1, -1))
     ) - np.log(2)
 
 
 def move(x: Array, beta: Array, key: Array) -> Array:
-    """A few Metropolis steps that leave the tempered posterior as it is."""
+    """Applies ten Metropolis steps, which leave the posterior tempered by ``beta`` invariant."""
 
     def log_target(x: Array) -> Array:
         return norm.logpdf(x).sum(-1) + beta * log_likelihood(x)
@@ -46,7 +50,7 @@ def move(x: Array, beta: Array, key: Array) -> Array:
 
 @jax.jit
 def temper(key: Array) -> mpijax.stats.ImportanceStats:
-    """Gives each stage's statistics. Their log Z add up to the log evidence."""
+    """Returns the statistics of each stage. The stages' log Z values add up to the log evidence."""
 
     def stage(x: Array, inputs: tuple[Array, ...]) -> tuple[Array, mpijax.stats.ImportanceStats]:
         previous, beta, key = inputs

@@ -1,6 +1,7 @@
-"""Variational Monte Carlo for the periodic 4 × 4 Heisenberg model, from start to finish.
+"""A complete variational Monte Carlo run for the periodic 4 × 4 Heisenberg model.
 
-It takes the same steps on any number of ranks, and can be stopped on some and resumed on others:
+The run takes the same steps on any number of ranks. It can be stopped, and then resumed from a
+checkpoint on a different number of ranks:
 
     mpiexec -n 2 python examples/vmc_heisenberg.py --checkpoints run --plot energy.png
 """
@@ -24,21 +25,25 @@ from mpijax import linalg, stats
 jax.config.update("jax_enable_x64", True)
 
 SIDE, SPINS = 4, 16
-EXACT = -11.228483  # for H = ΣS·S, by Lanczos
+EXACT = -11.228483  # This is the ground-state energy of H = ΣS·S, from the Lanczos method.
 CHAINS = mpijax.partition(101)
-DRAWS = 8  # from each chain in each step
+DRAWS = 8  # Each step draws this many samples from each chain.
 SHIFT = 1e-3
 IS_ROOT = mpijax.rank() == 0
 
 SITES = np.arange(SPINS).reshape(SIDE, SIDE)
 BONDS = np.concatenate([np.stack([SITES, np.roll(SITES, 1, a)], -1).reshape(-1, 2) for a in (0, 1)])
-FLIPS = 1.0 - 2 * (BONDS[:, :, None] == np.arange(SPINS)).any(1)  # of both spins of each bond
+# Multiplying a configuration by row b of FLIPS flips both spins of bond b.
+FLIPS = 1.0 - 2 * (BONDS[:, :, None] == np.arange(SPINS)).any(1)
 TRANSLATIONS = np.array([np.roll(SITES, shift, (0, 1)).ravel() for shift in np.ndindex(SIDE, SIDE)])
 CHECKERBOARD = (-1.0) ** np.indices((SIDE, SIDE)).sum(0).ravel()
 
 
 class LogAmplitude(nn.Module):
-    """A restricted Boltzmann machine with the lattice's translations. The signs are Marshall's."""
+    """The log amplitude of a translation-invariant restricted Boltzmann machine.
+
+    The amplitudes are positive. The signs follow Marshall's rule, which ``local_energy`` applies.
+    """
 
     @nn.compact
     def __call__(self, spins: Array) -> Array:
@@ -53,7 +58,7 @@ OPTIMISER = optax.sgd(0.03, momentum=0.5)
 class State(NamedTuple):
     params: Any
     optimiser: Any
-    chains: Array  # this rank's
+    chains: Array  # This holds the current spins of this rank's chains only.
 
 
 def local_energy(params: Any, spins: Array) -> Array:
@@ -63,7 +68,7 @@ def local_energy(params: Any, spins: Array) -> Array:
 
 
 def run_chain(params: Any, spins: Array, key: Array, draws: int) -> Array:
-    """Metropolis moves that swap the spins of a bond, with a sweep between two draws."""
+    """Runs one chain of Metropolis moves that swap the spins of a bond, with a sweep per draw."""
 
     def move(current: tuple[Array, Array], chance: tuple[Array, Array]) -> Any:
         (spins, amplitude), (bond, threshold) = current, chance
@@ -81,7 +86,11 @@ def run_chain(params: Any, spins: Array, key: Array, draws: int) -> Array:
 
 
 def sample(state: State, key: Array, draws: int) -> tuple[Array, Array]:
-    """Gives spins and energies by (chain, draw). A chain's key does not depend on who holds it."""
+    """Returns this rank's spins and local energies, with leading axes (chains, draws).
+
+    Each chain's random key depends on the chain's global index, so the samples do not depend on the
+    number of ranks.
+    """
     keys = mpijax.random.item_keys(key, CHAINS)
     spins = jax.vmap(lambda s, k: run_chain(state.params, s, k, draws))(state.chains, keys)
     return spins, jax.vmap(jax.vmap(lambda s: local_energy(state.params, s)))(spins)
@@ -89,6 +98,7 @@ def sample(state: State, key: Array, draws: int) -> tuple[Array, Array]:
 
 @mpijax.jit
 def step(state: State, key: Array) -> tuple[State, Array]:
+    """Takes one step of stochastic reconfiguration, and returns the new state and the energy."""
     spins, energies = sample(state, key, DRAWS)
     slopes = jax.vmap(jax.grad(NETWORK.apply), (None, 0))(state.params, spins.reshape(-1, SPINS))
     rows = slopes, energies.ravel()
@@ -101,16 +111,20 @@ def step(state: State, key: Array) -> tuple[State, Array]:
 
 @mpijax.jit
 def measure(state: State, key: Array) -> tuple[stats.ChainStats, stats.DerivedStats]:
-    """The energy, and the Binder ratio of the staggered magnetisation."""
+    """Estimates the energy and the Binder ratio of the staggered magnetisation, with error bars."""
     spins, energies = sample(state, key, 200)
     m = spins @ CHECKERBOARD
     return stats.chain_stats(energies), stats.derived(lambda x: x[1] / x[0] ** 2, (m**2, m**4))
 
 
 class Checkpoints:
-    """Rank 0 alone touches the files: to Orbax every rank is process 0, so several would race.
+    """Saves and restores the state with Orbax. All ranks must call the methods together.
 
-    Orbax renames a checkpoint once it is whole, and only then deletes an older one.
+    Only rank 0 accesses the files. Orbax takes every rank for process 0, so several ranks would
+    race to write the same files.
+
+    An interrupted save is harmless, because Orbax renames a checkpoint only when it is complete,
+    and deletes an older checkpoint only after that.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -178,7 +192,8 @@ def main() -> None:
             energies.append(float(energy))
             bar.set_postfix_str(f"E = {energy:.4f}", refresh=False)
             bar.update()
-            # A signal may reach only one rank, or each in another step.
+            # A signal may reach only one rank, or reach the ranks in different steps. The ranks
+            # therefore agree on whether to stop.
             must_stop = mpijax.any(bool(signals))
             if checkpoints and (must_stop or done % args.every == 0 or done == args.steps):
                 checkpoints.save(state, energies)

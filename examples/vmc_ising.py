@@ -1,7 +1,7 @@
 """Variational Monte Carlo for the periodic transverse-field Ising chain at h = 1.
 
-Every rank runs its own Metropolis chains for a complex restricted Boltzmann machine, and
-stochastic reconfiguration joins them:
+Every rank runs its own Metropolis chains for a complex restricted Boltzmann machine. Stochastic
+reconfiguration computes one parameter update from the samples of all ranks:
 
     mpiexec -n 2 python examples/vmc_ising.py
 """
@@ -22,10 +22,11 @@ jax.config.update("jax_enable_x64", True)
 
 SPINS = 10
 HIDDEN = 10
-CHAINS = 32  # on each rank
+CHAINS = 32  # Each rank runs this many chains.
 STEP_SIZE = 0.05
 SHIFT = 1e-3
-SOLVERS = {"sr": "normal", "minsr": "dual"}  # the same update, in parameter or in sample space
+# Both solvers compute the same update: "sr" in parameter space, and "minsr" in sample space.
+SOLVERS = {"sr": "normal", "minsr": "dual"}
 EXACT = -2 / np.sin(np.pi / (2 * SPINS))
 
 
@@ -35,7 +36,7 @@ def log_psi(params: Array, spins: Array) -> Array:
 
 
 def flip_ratios(params: Array, spins: Array) -> Array:
-    """For each site, the factor by which flipping its spin changes the wave function."""
+    """Returns, for each site, the factor by which flipping its spin changes the wave function."""
     weights, bias = params[:-HIDDEN].reshape(SPINS, HIDDEN), params[-HIDDEN:]
     slopes = jnp.tanh(spins @ weights + bias)[:, None, :]
     return (jnp.cosh(2 * weights) - spins[..., None] * slopes * jnp.sinh(2 * weights)).prod(-1)
@@ -46,7 +47,7 @@ def local_energy(params: Array, spins: Array) -> Array:
 
 
 def sample(params: Array, chains: Array, key: Array, draws: int) -> Array:
-    """Continues the chains. Gives spins of shape (chains, draws, spins), a sweep between draws."""
+    """Continues the chains by a sweep per draw. Returns spins of shape (chains, draws, spins)."""
 
     def flip(spins: Array, chance: tuple[Array, Array]) -> tuple[Array, Array]:
         site, threshold = chance
@@ -66,6 +67,7 @@ def sample(params: Array, chains: Array, key: Array, draws: int) -> Array:
 def step(
     params: Array, chains: Array, key: Array, solver: str, draws: int
 ) -> tuple[Array, Array, ChainStats]:
+    """Samples and updates the parameters. Returns the parameters, the chains and the energy."""
     history = sample(params, chains, mpijax.random.rank_key(key), draws)
     spins = history.reshape(-1, SPINS)
     energies = local_energy(params, spins)
@@ -80,7 +82,7 @@ def step(
 
 @jax.jit
 def enumerated_energy(params: Array) -> Array:
-    """The variational energy without sampling noise. Each rank takes a share of the states."""
+    """Returns the variational energy as an exact sum over all states, which the ranks divide up."""
     states = jnp.arange(mpijax.rank(), 2**SPINS, mpijax.size())
     spins = 1.0 - 2 * (states[:, None] >> jnp.arange(SPINS) & 1)
     probabilities = mpijax.softmax(2 * log_psi(params, spins).real)
