@@ -1,1 +1,1 @@
-"""Pytrees and arrays, as they are before and after they travel."""
+"""Helpers for pytrees, dtypes and floating-point ranges. Nothing in this package communicates."""

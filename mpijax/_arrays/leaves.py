@@ -1,4 +1,7 @@
-"""Turns pytrees into the plain arrays that the handlers take, and back."""
+"""Converts pytrees to the plain arrays that the FFI handlers take, and converts the results back.
+
+In the functions that validate input, ``argument`` is the name that error messages use for it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +19,10 @@ NUMPY = (np.ndarray, np.generic)
 
 
 def check_integers_fit(tree: PyTree, argument: str) -> None:
-    """Without x64, JAX would keep only the low 32 bits of NumPy's 64-bit integers."""
+    """Raises OverflowError if a NumPy leaf holds integers that JAX would truncate.
+
+    Without ``jax_enable_x64``, JAX silently keeps only the low 32 bits of a 64-bit NumPy integer.
+    """
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, NUMPY) and leaf.dtype.char in "lLqQ" and leaf.size:
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
@@ -28,17 +34,18 @@ def check_integers_fit(tree: PyTree, argument: str) -> None:
 
 
 def check_arrays(tree: PyTree, argument: str) -> None:
+    """Raises TypeError if a leaf is neither an array of numbers nor a Python scalar."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not valid_jaxtype(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
             raise TypeError(
                 f"mpijax: {argument}{jax.tree_util.keystr(path)} is of type {type(leaf).__name__}; "
-                "pass JAX or NumPy arrays of numbers, or Python scalars. Other objects go by "
-                "mpijax.bcast_object, allgather_object or gather_object."
+                "pass JAX or NumPy arrays of numbers, or Python scalars. To send other objects, "
+                "use mpijax.bcast_object, allgather_object or gather_object."
             ) from None
 
 
 def as_arrays(tree: PyTree, argument: str = "x") -> PyTree:
-    """The tree with a JAX array at each leaf."""
+    """Validates the leaves of ``tree``, and converts each leaf to a JAX array."""
     if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(tree)):
         return tree
     check_arrays(tree, argument)
@@ -47,11 +54,13 @@ def as_arrays(tree: PyTree, argument: str = "x") -> PyTree:
 
 
 def label(path: Any) -> str:
-    # An address in a key's repr would differ between ranks.
+    """Returns a leaf's key path as text that is the same on all ranks."""
+    # Remove memory addresses, which the repr of a key may contain and which differ between ranks.
     return re.sub(r" at 0x[0-9a-f]+", "", jax.tree_util.keystr(path))
 
 
 def is_key(array: Any) -> bool:
+    """Returns whether ``array`` holds typed PRNG keys."""
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
@@ -60,40 +69,47 @@ def is_inexact(array: Any) -> bool:
 
 
 def float_dtype(dtype: Any) -> Any:
-    """The dtype of ``jnp.mean``'s result."""
+    """Returns the dtype that ``jnp.mean`` returns for an input of ``dtype``."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.dtype(dtype)
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32)
 
 
 def widened(x: Array) -> Array:
-    """``x`` as floats of at least 32 bits."""
+    """Converts ``x`` to a floating-point or complex dtype of at least 32 bits."""
     dtype = float_dtype(x.dtype)
     return x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
 
 
 def _wire_dtype(dtype: Any) -> Any:
-    """XLA may pack elements of less than a byte, so they travel in a type that holds them all."""
+    """Returns the dtype in which elements of ``dtype`` are sent.
+
+    XLA may pack several elements of less than a byte, such as int4, into one byte. The handlers
+    need whole bytes, so such elements are sent in a wider dtype that represents every value
+    exactly.
+    """
     if dtype == jnp.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8:
         return dtype
     return jnp.dtype(jnp.int8 if jnp.issubdtype(dtype, jnp.integer) else jnp.bfloat16)
 
 
-def _encode(leaf: Array, as_truths: bool) -> Array:
+def _encode(leaf: Array, as_bool: bool) -> Array:
+    """Converts a leaf to the array that is sent. PRNG keys are sent as their raw data."""
     if is_key(leaf):
         return jax.random.key_data(leaf)
-    wire = jnp.dtype(bool) if as_truths else _wire_dtype(leaf.dtype)
+    wire = jnp.dtype(bool) if as_bool else _wire_dtype(leaf.dtype)
     return leaf if wire == leaf.dtype else leaf.astype(wire)
 
 
 def _decode(array: Array, dtype: Any) -> Array:
+    """Undoes ``_encode`` for a leaf whose original dtype was ``dtype``."""
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(array, dtype=dtype)
     return array if array.dtype == dtype else array.astype(dtype)
 
 
 class Form(NamedTuple):
-    """What it takes to rebuild a pytree from the arrays that travelled."""
+    """The structure and the original leaf dtypes of a pytree, from which a result is rebuilt."""
 
     structure: Any
     dtypes: tuple[Any, ...]
@@ -104,12 +120,21 @@ class Form(NamedTuple):
 
 
 class Leaves:
-    """The leaves of a pytree of arrays, as they travel."""
+    """A pytree of arrays, flattened and converted for sending.
 
-    def __init__(self, tree: PyTree, as_truths: bool = False) -> None:
+    With ``as_bool``, the leaves are converted to booleans, as the logical operators need.
+
+    Attributes:
+        form: Rebuilds a pytree of the same structure and dtypes from an operation's results.
+        arrays: The arrays to send, one for each leaf.
+        labels: The key path of each leaf, for the description of the call that the ranks compare.
+            The label of a converted leaf also names the leaf's original dtype.
+    """
+
+    def __init__(self, tree: PyTree, as_bool: bool = False) -> None:
         with_paths, structure = jax.tree.flatten_with_path(tree)
         self.form = Form(structure, tuple(leaf.dtype for _, leaf in with_paths))
-        self.arrays = [_encode(leaf, as_truths) for _, leaf in with_paths]
+        self.arrays = [_encode(leaf, as_bool) for _, leaf in with_paths]
         self.labels = tuple(
             label(path) if array is leaf else f"{label(path)} {leaf.dtype} as"
             for (path, leaf), array in zip(with_paths, self.arrays, strict=True)
@@ -117,7 +142,11 @@ class Leaves:
 
 
 def as_control(value: Any, argument: str, shape: tuple[int, ...]) -> Array:
-    """Integers that a handler reads: int32 or int64, with no value wrapped into a valid one."""
+    """Converts ``value`` to a control operand: integers such as peers that a handler reads.
+
+    The result has dtype int32 or int64. An unsigned value that is too large becomes the largest
+    integer rather than wrapping around, because the wrapped value might be valid.
+    """
     if value is None:
         raise TypeError(f"mpijax: {argument} must be integers of shape {shape}, not None")
     check_integers_fit(value, argument)

@@ -1,4 +1,8 @@
-"""Arguments of which only the shape and the dtype matter."""
+"""Handles arguments of which only the shape and the dtype matter, such as ``like`` in ``recv``.
+
+A ``Placeholder`` carries a ``jax.ShapeDtypeStruct`` into a jitted function. A stand-in is an empty
+array that carries a shape and a dtype into a primitive.
+"""
 
 import dataclasses
 from typing import Any
@@ -24,12 +28,15 @@ def is_placeholder(value: Any) -> bool:
 
 
 def freeze(tree: PyTree) -> PyTree:
-    """Makes a tree that may hold ``ShapeDtypeStruct``s a valid argument of a jitted function."""
+    """Replaces each ``ShapeDtypeStruct`` with a ``Placeholder``, which ``jax.jit`` accepts."""
     return jax.tree.map(lambda x: Placeholder(x.shape, x.dtype) if is_placeholder(x) else x, tree)
 
 
 def thaw(tree: PyTree, argument: str) -> PyTree:
-    """The tree with zeros, which XLA drops unless they are used, in place of its placeholders."""
+    """Replaces each placeholder with zeros, and converts the other leaves to JAX arrays.
+
+    The zeros cost nothing unless their values are used, because XLA removes unused arrays.
+    """
     filled = jax.tree.map(
         lambda x: jnp.zeros(x.shape, x.dtype) if is_placeholder(x) else x,
         tree,
@@ -39,14 +46,18 @@ def thaw(tree: PyTree, argument: str) -> PyTree:
 
 
 def stand_in(leaf: Array) -> Array:
-    """The leaf with a new axis of length zero: its shape, batching and derivative, for free.
+    """Returns an empty array of shape ``(0, *leaf.shape)``, which stands in for ``leaf``.
 
-    The axis comes first, since XLA's compiler walks over all entries of the axes before it.
+    The stand-in holds no data, but is batched and differentiated whenever the leaf is. The empty
+    axis comes first, because XLA's compiler iterates over all entries of the axes before it.
     """
     return lax.slice_in_dim(lax.expand_dims(leaf, [0]), 0, 0)
 
 
 def shape_behind(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape that a stand-in stands for. ``vmap`` may have put axes before the empty one."""
+    """Returns the shape of the leaf that a stand-in of ``shape`` represents.
+
+    The empty axis is searched for, because ``vmap`` may have put batch axes in front of it.
+    """
     empty = shape.index(0)
     return (*shape[:empty], *shape[empty + 1 :])

@@ -1,7 +1,9 @@
-"""Exact scaling by powers of two, which keeps intermediate values within a float's range.
+"""Scales by powers of two, to keep intermediate values from overflowing or underflowing.
 
-Exponents are int32 and have no derivative. Powers are built from bits, and only ever multiply: XLA
-would turn ``x / a / b`` into ``x / (a * b)``.
+Multiplying by a power of two is exact. Exponents are int32 arrays, and have no derivative.
+
+The powers are built directly from their bit patterns. They are only ever used as factors, never as
+divisors, because XLA rewrites ``x / a / b`` as ``x / (a * b)``, in which ``a * b`` may overflow.
 """
 
 from typing import Any
@@ -11,56 +13,77 @@ import numpy as np
 from jax import Array, lax
 
 
-def _bits(info: Any) -> Any:
+def _integer_type(info: Any) -> Any:
+    """Returns the signed integer type that is as wide as the float that ``info`` describes."""
     return np.dtype(f"int{info.bits}").type
 
 
 def lowest_exponent(dtype: Any) -> int:
+    """Returns the exponent of the smallest normal number of ``dtype``."""
     return jnp.finfo(dtype).minexp
 
 
 def exponent_of(x: Array) -> Array:
-    """floor(log2(|x|)), clipped so that both its power and the inverse are normal numbers."""
+    """Returns ``floor(log2(|x|))``, clipped so that ``2**e`` and ``2**-e`` are normal numbers."""
     info = jnp.finfo(x.dtype)
-    bits = _bits(info)
+    bits = _integer_type(info)
     field = lax.bitcast_convert_type(abs(lax.stop_gradient(x)), bits)
     field = lax.shift_right_logical(field, bits(info.nmant)) - bits(info.maxexp - 1)
     return lax.clamp(bits(info.minexp), field, bits(-info.minexp)).astype(jnp.int32)
 
 
 def power_of_two(exponent: Array, dtype: Any) -> Array:
-    """Zero below the range of the dtype's real part, and its largest power above."""
+    """Returns ``2**exponent`` in the real dtype that corresponds to ``dtype``.
+
+    An exponent below the normal range results in zero. An exponent above the range results in the
+    largest finite power of two.
+    """
     info = jnp.finfo(dtype)
-    bits, bias = _bits(info), info.maxexp - 1
+    bits, bias = _integer_type(info), info.maxexp - 1
     field = lax.clamp(bits(0), exponent.astype(bits) + bits(bias), bits(2 * bias))
     return lax.bitcast_convert_type(lax.shift_left(field, bits(info.nmant)), info.dtype)
 
 
 def times(x: Array, factor: Array) -> Array:
-    """For a real factor. A complex product would make NaN of an infinite part."""
+    """Multiplies ``x`` by a real factor.
+
+    The parts of a complex ``x`` are multiplied separately. A complex product would multiply an
+    infinite part by the factor's zero imaginary part, which results in NaN.
+    """
     factor = factor.astype(x.real.dtype)
     return lax.complex(x.real * factor, x.imag * factor) if jnp.iscomplexobj(x) else x * factor
 
 
 def scaled(x: Array, exponent: Array) -> Array:
-    """``x * 2**exponent``."""
+    """Returns ``x * 2**exponent``."""
     return times(x, power_of_two(exponent, x.dtype))
 
 
 def quotient(x: Array, divisor: Array) -> Array:
-    """``x / divisor``, whose derivative would square the divisor."""
+    """Returns ``x / divisor``, computed so that the derivative stays in range.
+
+    The derivative of a quotient squares the divisor, so both operands are first scaled to bring the
+    divisor near 1.
+    """
     exponent = -exponent_of(divisor)
     return scaled(x, exponent) / scaled(divisor, exponent)
 
 
 def weight_exponent(weights: Array, axes: tuple[int, ...]) -> Array:
+    """Returns the exponent of the largest absolute weight along ``axes``."""
     return exponent_of(jnp.max(abs(lax.stop_gradient(weights)), axes, initial=0))
 
 
 def weighted(x: Array, weights: Array, exponent: Array) -> Array:
-    """``x * weights / 2**exponent``. A weight that would underflow is scaled after the product."""
-    light = abs(weights) < power_of_two(exponent + lowest_exponent(weights.dtype), weights.dtype)
+    """Returns ``x * weights / 2**exponent``.
+
+    A weight is normally scaled before it multiplies ``x``, so that the product cannot overflow. If
+    the scaled weight would underflow, the product is scaled instead.
+    """
+    would_underflow = abs(weights) < power_of_two(
+        exponent + lowest_exponent(weights.dtype), weights.dtype
+    )
     inverse = power_of_two(-exponent, weights.dtype)
-    first = times(weights, jnp.where(light, 1, inverse))
+    first = times(weights, jnp.where(would_underflow, 1, inverse))
     product = x * first if jnp.iscomplexobj(first) else times(x, first)
-    return times(product, jnp.where(light, inverse, 1))
+    return times(product, jnp.where(would_underflow, inverse, 1))

@@ -1,4 +1,7 @@
-"""Unsigned integers that order as the numbers they stand for."""
+"""Maps real numbers to unsigned integers that have the same order, and back.
+
+With such keys, a quantile can be found by searching over bits rather than by sorting all data.
+"""
 
 from typing import Any
 
@@ -14,7 +17,10 @@ def _top_bit(dtype: Any) -> Array:
 
 
 def to_key(x: Array) -> Array:
-    """A key of 32 or 64 bits for real ``x``. Both zeros get the same one; NaNs get any."""
+    """Returns a uint32 or uint64 key for each real number, in the same order as the numbers.
+
+    0.0 and -0.0 have the same key. The key of a NaN is unspecified.
+    """
     if not is_inexact(x):
         unsigned = jnp.dtype(jnp.uint64 if x.dtype.itemsize == 8 else jnp.uint32)
         signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
@@ -22,10 +28,12 @@ def to_key(x: Array) -> Array:
     x = widened(x)
     top = _top_bit(x.dtype)
     bits = lax.bitcast_convert_type(x, top.dtype)
+    # Invert all bits of a negative number, which reverses the order of the magnitudes. Set the top
+    # bit of any other number, which puts the number above all negative numbers.
     return jnp.where(bits > top, ~bits, bits | top)
 
 
 def from_key(key: Array, dtype: Any) -> Array:
-    """The float that has this key."""
+    """Returns the float of ``dtype`` that ``to_key`` maps to ``key``."""
     top = _top_bit(dtype)
     return lax.bitcast_convert_type(jnp.where(key >= top, key ^ top, ~key), dtype)

@@ -1,4 +1,4 @@
-"""Leaves that a call leaves alone, such as the functions in an Equinox model."""
+"""Sets aside the leaves that a call returns unchanged, such as an Equinox model's functions."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,11 @@ from .leaves import PyTree
 
 
 def is_function(leaf: Any) -> bool:
-    """Other callable objects may hold data, which must not stay behind in silence."""
+    """Returns whether ``leaf`` is a named function, or a ``partial`` of one that binds no array.
+
+    Other callable objects do not count. They may hold data, and the user would not notice that the
+    data had been left out of the call.
+    """
     if isinstance(leaf, functools.partial):
         bound = jax.tree.leaves((leaf.args, leaf.keywords))
         return is_function(leaf.func) and not any(hasattr(value, "shape") for value in bound)
@@ -18,7 +22,11 @@ def is_function(leaf: Any) -> bool:
 
 
 class StaticLeaves:
-    """Takes some leaves out of a tree, and has None in their places in ``rest``."""
+    """Removes the leaves for which ``is_static`` is true from a pytree, and puts them back later.
+
+    Attributes:
+        rest: The pytree with None in place of each static leaf.
+    """
 
     def __init__(self, tree: PyTree, is_static: Callable[[Any], bool]) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
@@ -28,6 +36,7 @@ class StaticLeaves:
         self.rest = jax.tree.unflatten(self._structure, kept) if self._taken else tree
 
     def rejoin(self, rest: PyTree) -> PyTree:
+        """Puts the static leaves into ``rest``, a result with the structure of ``self.rest``."""
         if not self._taken:
             return rest
         kept = iter(jax.tree.leaves(rest))

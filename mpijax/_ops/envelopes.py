@@ -1,4 +1,7 @@
-"""Peers and tags, as the message handlers take them."""
+"""Validates the envelope of a message (its peer and its tag), and converts it to operands.
+
+The message handlers take peers and tags as control operands, so both may be traced values.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -15,7 +18,10 @@ from .._runtime.communicator import Comm
 
 
 class Wildcard(enum.Enum):
-    """The wildcards of a receive. MPI libraries number them differently, so these are no ints."""
+    """The values that let a receive match any source or any tag.
+
+    The wildcards are not integers, because MPI libraries use different numbers for them.
+    """
 
     ANY_SOURCE = enum.auto()
     ANY_TAG = enum.auto()
@@ -28,18 +34,46 @@ ANY_SOURCE, ANY_TAG = Wildcard.ANY_SOURCE, Wildcard.ANY_TAG
 
 
 class Status(NamedTuple):
-    """Who sent a message, and with which tag. From nobody, ``source`` is ``MPI.PROC_NULL``."""
+    """The sender and the tag of a received message.
+
+    A receive returns a status if it is called with ``return_status=True``. The status is useful
+    after a receive from ``ANY_SOURCE`` or with ``ANY_TAG``.
+
+    Attributes:
+        source: The rank that sent the message, as an int32 scalar. It is ``MPI.PROC_NULL`` after a
+            receive whose ``source`` was None.
+        tag: The tag of the message, as an int32 scalar.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> _, status = mpijax.sendrecv(
+        ...     1.0, dest=1 - mpijax.rank(), source=mpijax.ANY_SOURCE, return_status=True
+        ... )
+        >>> int(status.source), int(status.tag)
+        (1, 0)
+    """
 
     source: Array
     tag: Array
 
 
+Status.__module__ = "mpijax"  # Pickles then name the public path.
+
+
 def outgoing(dest: Any, tag: Any, comm: Comm) -> list[Any]:
-    """The two controls for a peer and a tag. Those that are not traced are checked now."""
+    """Returns the control operands ``[dest, tag]`` of a send.
+
+    Python integers are range-checked here. The handler checks JAX arrays when the call runs.
+    """
     return [_peer(dest, "dest", comm), _tag(tag, "tag")]
 
 
 def incoming(source: Any, tag: Any, comm: Comm, tag_argument: str = "tag") -> list[Any]:
+    """Returns the control operands ``[source, tag]`` of a receive.
+
+    A wildcard becomes 0 here, because the handler learns of wildcards from the call's options.
+    """
     return [
         _peer(0 if source is ANY_SOURCE else source, "source", comm),
         _tag(0 if tag is ANY_TAG else tag, tag_argument),
@@ -47,6 +81,7 @@ def incoming(source: Any, tag: Any, comm: Comm, tag_argument: str = "tag") -> li
 
 
 def known(controls: Sequence[Any]) -> tuple[int, ...]:
+    """Returns the values of the control operands if all are known while tracing, or else ()."""
     return () if any(isinstance(c, Array) for c in controls) else tuple(map(int, controls))
 
 

@@ -1,4 +1,8 @@
-"""The correctly rounded sum of all ranks' rows, which does not depend on how they are split."""
+"""The primitive for the correctly rounded sum of the rows of all ranks.
+
+The sum is rounded only once, so the result does not depend on how the rows are split over the
+ranks.
+"""
 
 import dataclasses
 from typing import Any
@@ -12,7 +16,9 @@ from .reduce import allreduce, summing
 
 @dataclasses.dataclass(frozen=True)
 class Exact(Options):
-    averages: bool = False  # whether each leaf is followed by a constant one, whose sum divides it
+    # If True, the call computes means. The leaves then come in pairs: the values, and a constant
+    # leaf whose sum divides the sum of the values.
+    averages: bool = False
 
     def shared(self) -> list[str]:
         return in_words(averages=self.averages)
@@ -24,6 +30,7 @@ class Exact(Options):
 def _linearise(
     _: Operation, plan: Plan[Exact], leaves: Arrays, results: Arrays, tangents: Arrays
 ) -> Arrays:
+    """Returns the tangents of the results, which are exact sums too. Divisors are constant."""
     if not plan.options.averages:
         return exact_sum.bind_tangents(plan, tangents, results[:1])
     plan = plan.select(range(0, len(leaves), 2)).but(averages=False)
@@ -34,6 +41,7 @@ def _linearise(
 
 
 def _transpose(plan: Plan[Exact], cotangents: Arrays, forward: Forward) -> Arrays:
+    """Sums the cotangents over the ranks, and broadcasts the sum to each of this rank's rows."""
     if plan.options.averages:
         raise TypeError("mpijax: an exact mean cannot be transposed; divide an exact sum instead")
     totals = zip(allreduce.bind(summing(plan), cotangents), forward.avals, strict=True)

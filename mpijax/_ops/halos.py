@@ -1,4 +1,4 @@
-"""The exchange of ghost cells between the blocks of a grid."""
+"""The primitive that exchanges ghost cells (halos) between adjacent blocks of a process grid."""
 
 import dataclasses
 import functools
@@ -15,12 +15,23 @@ from .reduce import summing
 
 @dataclasses.dataclass(frozen=True)
 class Halo(Options):
+    """The options of a halo exchange.
+
+    Attributes:
+        widths: The number of ghost cells at each end of each grid axis.
+        neighbours: The ranks of the adjacent blocks: for each axis, the rank below and then the
+            rank above. The entry is -1 at a boundary that is not periodic.
+        is_adjoint: Whether to run the transpose, which adds the ghost cells to the cells that they
+            were copied from, and then zeroes the ghost cells.
+    """
+
     widths: tuple[int, ...]
-    neighbours: tuple[int, ...]  # below and above, for each axis; -1 at an open end
+    neighbours: tuple[int, ...]
     is_adjoint: bool = False
 
     @property
     def own_axes(self) -> int:  # type: ignore[override]
+        """The number of grid axes, along which the ranks' blocks may have different lengths."""
         return len(self.widths)
 
     def shared(self) -> list[str]:
@@ -38,7 +49,11 @@ class Halo(Options):
 
 @dataclasses.dataclass(frozen=True)
 class _Faces(Options):
-    """A shift along one line of the grid. Other lines have faces of other shapes."""
+    """The options of a shift that sends one face of each block to the adjacent block.
+
+    The shape of a face depends on the block's position in the grid. ``own_axes`` therefore excludes
+    the grid axes from the shapes that the ranks compare.
+    """
 
     dest: int
     source: int
@@ -49,7 +64,12 @@ class _Faces(Options):
 
 
 def _face(halo: Halo, field: Array, axis: int, side: int, is_ghost: bool) -> tuple[slice, ...]:
-    """As ``Face`` in csrc/transport/halos.cc: it takes along the ghost cells of earlier axes."""
+    """Returns the slices that select one face of a block, like ``Face`` in csrc/transport/halos.cc.
+
+    ``side`` is 0 for the lower end of ``axis`` and 1 for the upper end. ``is_ghost`` selects the
+    ghost cells rather than the outermost cells that the rank owns. The face includes the ghost
+    cells of earlier axes, which have already been exchanged, so that the corners are filled too.
+    """
 
     def along(i: int) -> slice:
         length, width = field.shape[i], halo.widths[i]
@@ -60,16 +80,16 @@ def _face(halo: Halo, field: Array, axis: int, side: int, is_ghost: bool) -> tup
         below, above = (0 if i < axis and n >= 0 else width for n in halo.neighbours[2 * i :][:2])
         return slice(below, length - above)
 
-    return tuple(map(along, range(len(halo.widths))))
+    return tuple(map(along, range(halo.own_axes)))
 
 
 def _by_shifts(plan: Plan[Halo], *operands: Array) -> Arrays:
-    """The exchange with XLA cutting out the faces, and NCCL moving them."""
+    """Implements the exchange for NCCL: XLA slices out the faces, and shifts move them."""
     halo, fields = plan.options, list(operands)
-    turns = [(axis, side) for axis, width in enumerate(halo.widths) if width for side in (0, 1)]
-    for axis, side in reversed(turns) if halo.is_adjoint else turns:
+    steps = [(axis, side) for axis, width in enumerate(halo.widths) if width for side in (0, 1)]
+    for axis, side in reversed(steps) if halo.is_adjoint else steps:
         dest, source = (halo.neighbours[2 * axis + each] for each in (side, 1 - side))
-        faces = plan.using(_Faces(dest, source, len(halo.widths)))
+        faces = plan.using(_Faces(dest, source, halo.own_axes))
         leaving = [_face(halo, x, axis, side, halo.is_adjoint) for x in fields]
         sent = [x[face] for x, face in zip(fields, leaving, strict=True)]
         arrived = move.shift.bind(faces.replace(remark=", ".join(plan.shared())), sent)
@@ -84,7 +104,10 @@ def _by_shifts(plan: Plan[Halo], *operands: Array) -> Arrays:
 
 
 def _composed(_: Operation, plan: Plan[Halo], _avals: Any) -> Any:
-    # The comparison would count the pieces of a staged face, of which lines have different numbers.
+    """Returns the implementation for NCCL, or None to use the exchange's own handler."""
+    # Shifts cannot be used when calls are checked. A staged face is sent in pieces, and the check
+    # compares every piece between all ranks, but faces of different sizes have different numbers of
+    # pieces.
     return None if config.check or config.strict else functools.partial(_by_shifts, plan)
 
 

@@ -1,6 +1,7 @@
-"""The collectives that move data unchanged.
+"""The primitives for collectives that move data without combining it.
 
-The transposes of ``bcast`` and ``allgather`` are sums, so reduce.py supplies those two.
+The transposes of ``bcast`` and ``allgather`` are reductions. reduce.py imports this module, and
+therefore sets those two transposes itself.
 """
 
 import dataclasses
@@ -15,10 +16,15 @@ from .._primitive.plan import Options, Plan, in_words
 
 @dataclasses.dataclass(frozen=True)
 class Blocks(Options):
-    """Who holds which rows."""
+    """The options of a collective in which each rank sends or receives a block of rows.
+
+    Attributes:
+        root: The root rank, or None for a collective without a root.
+        counts: The number of rows of each rank, or None if every rank has one row.
+    """
 
     root: int | None = None
-    counts: tuple[int, ...] | None = None  # rows by rank; None for one each
+    counts: tuple[int, ...] | None = None
 
     def rows(self, rank: int) -> int:
         return 1 if self.counts is None else self.counts[rank]
@@ -32,6 +38,8 @@ class Blocks(Options):
 
 @dataclasses.dataclass(frozen=True)
 class Shift(Options):
+    """The options of a shift, in which each rank sends to the rank ``offset`` places above it."""
+
     offset: int
     periodic: bool
 
@@ -49,18 +57,22 @@ class Shift(Options):
 
 @dataclasses.dataclass(frozen=True)
 class Capacity(Options):
-    """The rows of an alltoallv's result, which are each rank's own choice."""
+    """The options of ``alltoallv``: the number of rows of the result, which may differ by rank."""
 
     rows: int
 
 
 def _gathered_shape(plan: Plan[Blocks], shape: Shape) -> Shape:
-    """Off the root there are no rows."""
+    """Returns the shape of a gathered leaf. With a root, the other ranks' results have no rows."""
     receives = plan.options.root in (None, plan.comm.rank)
     return (sum(map(plan.options.rows, range(plan.comm.size))) if receives else 0, *shape[1:])
 
 
 def _transpose_alltoallv(plan: Plan[Capacity], cotangents: Arrays, forward: Forward) -> Arrays:
+    """Sends each row's cotangent back to the rank that sent the row.
+
+    An alltoall of the forward send counts first tells each rank how many rows it has received.
+    """
     received = alltoall.bind(plan.using(Blocks()).replace(labels=("",)), forward.controls)
     back = plan.using(Capacity(forward.avals[0].shape[0]))
     return alltoallv.bind(back, [*cotangents, *received])[:-1]

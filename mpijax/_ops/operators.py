@@ -1,4 +1,7 @@
-"""The operators of reductions: named ones, with their dtypes and identities, and functions."""
+"""Validates the ``op`` argument of reductions, which is a named operator or a function.
+
+This module also knows which dtypes each named operator accepts, and each operator's identity.
+"""
 
 import builtins
 import re
@@ -14,15 +17,17 @@ from jax import Array
 from .._arrays.leaves import PyTree, is_key
 from .._platform.mpi import MPI
 
-# Logical operators run as bitwise ones on booleans.
+# A logical operator converts its operands to booleans, and then runs as the bitwise operator.
 LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
 BITWISE = ("band", "bor", "bxor")
 NAMES = ("sum", "mean", "prod", "max", "min", "logaddexp", *LOGICAL, *BITWISE)
-# Functions that would take their second argument for an axis or a start.
+# Functions such as jnp.sum reduce one array, and would take a second array as an axis or a start
+# value. This table maps their names to the operator that the user probably meant.
 _REDUCTIONS = {name: name for name in NAMES[:5]} | {"any": "lor", "all": "land"}
 
 
 def name_of(op: Any) -> str:
+    """Returns the name of the operator ``op``, which is a string or an mpi4py constant."""
     if isinstance(op, str) and op in NAMES:
         return op
     for name in NAMES if isinstance(op, MPI.Op) else ():
@@ -35,6 +40,7 @@ def name_of(op: Any) -> str:
 
 
 def check_dtype(op: str, leaf: Array) -> None:
+    """Raises TypeError if the named operator cannot reduce the dtype of ``leaf``."""
     if is_key(leaf):
         advice = "keys can be moved, but not reduced"
     elif not jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -48,7 +54,7 @@ def check_dtype(op: str, leaf: Array) -> None:
 
 
 def identity(op: str, dtype: Any) -> np.ndarray:
-    """The value that ``op`` ignores."""
+    """Returns the identity of the named operator: the value that leaves any operand unchanged."""
     if op in ("max", "min", "logaddexp"):
         lowest = op != "min"
         if jnp.issubdtype(dtype, jnp.integer):
@@ -62,6 +68,7 @@ def identity(op: str, dtype: Any) -> np.ndarray:
 
 
 def is_function(op: Any) -> bool:
+    """Returns whether ``op`` is a user's function. Raises for a function such as ``jnp.sum``."""
     name = getattr(op, "__name__", "")
     if name in _REDUCTIONS and any(op is getattr(m, name, None) for m in (builtins, np, jnp)):
         raise TypeError(
@@ -72,7 +79,7 @@ def is_function(op: Any) -> bool:
 
 
 def describe(op: Callable[[Array, Array], Array], x: PyTree) -> str:
-    """The name of a function, and a digest of what it computes, for the ranks to compare."""
+    """Returns the name of ``op`` and a hash of its jaxpr, for the ranks to compare."""
     kinds = dict.fromkeys(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(x))
     text = "".join(str(jax.make_jaxpr(lambda a, b: op(a, b))(kind, kind)) for kind in kinds)
     digest = zlib.crc32(re.sub(r"0x[0-9a-f]+", "", text).encode())
@@ -80,7 +87,7 @@ def describe(op: Callable[[Array, Array], Array], x: PyTree) -> str:
 
 
 def fold(op: Callable[[Array, Array], Array], rows: Array) -> Array:
-    """Folds the rows, which are the ranks' arrays, from the first to the last."""
+    """Combines ``rows``, which holds one row for each rank, from left to right with ``op``."""
 
     def step(total: Array, row: Array) -> tuple[Array, None]:
         result = op(total, row)

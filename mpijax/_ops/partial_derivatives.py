@@ -1,4 +1,4 @@
-"""The derivatives of max, min and logaddexp by one of their operands."""
+"""The partial derivatives of the max, min and logaddexp reductions with respect to each operand."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,11 @@ from jax import Array
 
 
 def ties(x: Array, extreme: Array) -> Array:
-    """1 where ``x`` is the maximum or minimum, else 0, in a type that can count."""
+    """Returns 1 where ``x`` equals the maximum or minimum ``extreme``, and 0 elsewhere.
+
+    Two NaNs count as equal. The dtype is at least float32, so that the ties can be counted by a
+    sum.
+    """
     found = (x == extreme) | (jnp.isnan(x) & jnp.isnan(extreme))
     return found.astype(jnp.promote_types(x.real.dtype, jnp.float32))
 
@@ -18,9 +22,15 @@ def partial_derivatives(
     results: Sequence[Array],
     count: Callable[[list[Array]], Sequence[Array]],
 ) -> list[Array]:
-    """Ties share equally, so ``count`` must add up its arrays over all that was reduced."""
+    """Returns the elementwise derivative of each result with respect to its operand.
+
+    Operands that tie for a maximum or minimum share the derivative equally, as in JAX. To count the
+    ties, ``count`` must sum each of its arrays over everything that the reduction combined.
+    """
     pairs = list(zip(operands, results, strict=True))
-    if op == "logaddexp":  # with no weight anywhere the slope is 0, not NaN
+    # If all operands of logaddexp are -inf, the result is -inf too. Subtract 0 in that case, so
+    # that the derivative is 0 rather than NaN.
+    if op == "logaddexp":
         return [jnp.exp(x - jnp.where(jnp.isneginf(y.real), 0, y)) for x, y in pairs]
     found = [ties(x, y) for x, y in pairs]
     shares = zip(found, count(found), operands, strict=True)

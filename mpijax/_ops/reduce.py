@@ -1,4 +1,4 @@
-"""The collectives that combine the ranks' data."""
+"""The primitives for collectives that combine the ranks' data, and their derivatives."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ _OPERATOR_CODES = {name: code for code, name in enumerate(_native.operator_names
 
 
 class CountErrors(NamedTuple):
-    """What all ranks raise when a bounded count is out of range. ``{}`` stands for the count."""
+    """The error messages for a "bounded_count" leaf whose total over the ranks is out of range.
+
+    All ranks raise the error. The handler replaces ``{}`` in a message with the total count.
+    """
 
     if_none: str = ""
     if_limit_is_zero: str = ""
@@ -29,13 +32,26 @@ class CountErrors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reduction(Options):
-    ops: tuple[str, ...] = ()  # by leaf
+    """The options of a reduction or a scan.
+
+    Attributes:
+        ops: The name of the operator for each leaf.
+        root: The rank that receives the result, or None if all ranks receive a result.
+        exclusive: Whether a scan leaves out this rank's own operand.
+        reverse: Whether a scan runs from the last rank to the first.
+        count_errors: The error messages for a leaf whose operator is "bounded_count".
+        agreed: For a leaf whose operator is "agreed", which checks that all ranks hold the same
+            value, the name of that value in the error message.
+        quotients: Whether the leaves come in pairs of a total and its divisor.
+    """
+
+    ops: tuple[str, ...] = ()
     root: int | None = None
     exclusive: bool = False
     reverse: bool = False
     count_errors: CountErrors = CountErrors()
-    agreed: str = ""  # the argument in the leaf whose op is "agreed"
-    quotients: bool = False  # whether the leaves are pairs of a total and its divisor
+    agreed: str = ""
+    quotients: bool = False
 
     def shared(self) -> list[str]:
         op = "/".join(self.ops if len(set(self.ops)) > 1 else self.ops[:1]) or None
@@ -56,27 +72,30 @@ class Reduction(Options):
 
 
 def summing(plan: Plan, op: str = "sum", root: int | None = None) -> Plan[Reduction]:
-    """The plan of a sum, or a mean, of each of the call's leaves."""
+    """Returns a plan that sums each leaf of ``plan``, or averages each leaf if ``op`` is "mean"."""
     return plan.using(Reduction((op,) * len(plan.labels), root))
 
 
 def prepare(plan: Plan[Reduction], x: PyTree, op: Any) -> tuple[Plan[Reduction], Leaves]:
+    """Validates ``op`` for the dtypes of ``x``, and returns the completed plan and the leaves."""
     name = operators.name_of(op)
     for leaf in jax.tree.leaves(x):
         operators.check_dtype(name, leaf)
-    leaves = Leaves(x, as_truths=name in operators.LOGICAL)
+    leaves = Leaves(x, as_bool=name in operators.LOGICAL)
     ops = (operators.LOGICAL.get(name, name),) * len(leaves.arrays)
     return plan.replace(labels=leaves.labels).but(ops=ops), leaves
 
 
 def reduce_with(operation: Operation, plan: Plan[Reduction], x: PyTree, op: Any) -> PyTree:
-    """Runs a reduction with a named operator."""
+    """Reduces the pytree ``x`` with a named operator, and returns a matching pytree."""
     plan, leaves = prepare(plan, x, op)
     return leaves.form.rebuild(operation.bind(plan, leaves.arrays))
 
 
 def _products_before(plan: Plan[Reduction], leaves: Arrays) -> Arrays:
+    """Returns the product of the operands of the ranks that precede this rank in scan order."""
     first = plan.comm.rank == (plan.comm.size - 1 if plan.options.reverse else 0)
+    # The exclusive scan leaves zeros on the first rank, where the empty product must be 1.
     return [product + first for product in scan.bind(plan.but(exclusive=True), leaves)]
 
 
@@ -87,10 +106,17 @@ def _is_linear(plan: Plan[Reduction]) -> bool:
 def _linearise_reduction(
     operation: Operation, plan: Plan[Reduction], leaves: Arrays, results: Arrays, tangents: Arrays
 ) -> Arrays:
+    """Returns the tangents of the results of ``allreduce``, ``reduce`` or ``reduce_scatter``.
+
+    For a nonlinear operator, each rank multiplies its tangent by the partial derivative with
+    respect to its own operand, and the products are summed over the ranks.
+    """
     if _is_linear(plan):
         return operation.bind_tangents(plan, tangents, results[:1])
     everyone = plan.but(root=None)
-    if plan.options.ops[0] == "prod":  # the product of the others, without dividing by a zero
+    # The partial derivative of a product is the product of the other ranks' operands. Two scans
+    # compute that product without a division, which would fail for a zero operand.
+    if plan.options.ops[0] == "prod":
         before = _products_before(everyone, leaves)
         after = _products_before(everyone.but(reverse=True), leaves)
         factors = [a * b for a, b in zip(before, after, strict=True)]
@@ -106,7 +132,11 @@ def _linearise_reduction(
 def _linearise_scan(
     _: Operation, plan: Plan[Reduction], leaves: Arrays, results: Arrays, tangents: Arrays
 ) -> Arrays:
-    """In a scan that is not linear each rank weighs the operands differently, so all get them."""
+    """Returns the tangents of the results of ``scan``.
+
+    For a nonlinear operator, each rank's result has different partial derivatives. Every rank
+    therefore gathers all operands and tangents, and computes its own tangent locally.
+    """
     if _is_linear(plan):
         return scan.bind_tangents(plan, tangents, results[:1])
     op, rank, moving = plan.options.ops[0], plan.comm.rank, plan.using(move.Blocks())
@@ -126,17 +156,20 @@ def _linearise_scan(
     return [tangent(*each) for each in zip(rows, results, dots, strict=True)]
 
 
-def _undo_mean(plan: Plan[Reduction], cotangents: Arrays) -> Arrays:
+def _scale_for_mean(plan: Plan[Reduction], cotangents: Arrays) -> Arrays:
+    """Divides the cotangents of the leaves whose operator is "mean" by the number of ranks."""
     pairs = zip(plan.options.ops, cotangents, strict=True)
     return [leaf / plan.comm.size if op == "mean" else leaf for op, leaf in pairs]
 
 
 def _transpose_reduce(plan: Plan[Reduction], cotangents: Arrays, _: Forward) -> Arrays:
-    return _undo_mean(plan, move.bcast.bind(plan.using(move.Blocks(plan.options.root)), cotangents))
+    return _scale_for_mean(
+        plan, move.bcast.bind(plan.using(move.Blocks(plan.options.root)), cotangents)
+    )
 
 
 def _transpose_reduce_scatter(plan: Plan[Reduction], cotangents: Arrays, _: Forward) -> Arrays:
-    return move.allgather.bind(plan.using(move.Blocks()), _undo_mean(plan, cotangents))
+    return move.allgather.bind(plan.using(move.Blocks()), _scale_for_mean(plan, cotangents))
 
 
 def _transpose_bcast(plan: Plan[move.Blocks], cotangents: Arrays, _: Forward) -> Arrays:
@@ -144,6 +177,7 @@ def _transpose_bcast(plan: Plan[move.Blocks], cotangents: Arrays, _: Forward) ->
 
 
 def _transpose_allgather(plan: Plan[move.Blocks], cotangents: Arrays, _: Forward) -> Arrays:
+    """Sums the cotangents over the ranks, and returns this rank's rows of the sum."""
     counts, rank = plan.options.counts, plan.comm.rank
     if counts is None:
         return reduce_scatter.bind(summing(plan), cotangents)

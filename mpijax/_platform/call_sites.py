@@ -1,4 +1,7 @@
-"""Finds the line of the user's program that made a call, and the function that it called."""
+"""Finds the user's source line that made a call, and the public function that the line called.
+
+Error messages and profiles use both to identify the call.
+"""
 
 import os
 import sys
@@ -8,7 +11,7 @@ _LIBRARIES = {"mpijax", "mpijax_run", "jax", "contextlib", "importlib"}
 
 
 def caller() -> str:
-    """The innermost "file.py:line" outside mpijax and JAX."""
+    """Returns "file.py:line" for the innermost stack frame outside mpijax and JAX."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
@@ -18,7 +21,11 @@ def caller() -> str:
 
 
 def called(default: str = "") -> str:
-    """The outermost public function of ours that is running within ``caller()``'s line."""
+    """Returns the name of the public mpijax function that the line of ``caller()`` called.
+
+    If public functions call each other, the outermost function counts. If no public function is on
+    the stack below that line, the result is ``default``.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _LIBRARIES:
         name = frame.f_code.co_qualname.partition(".<locals>")[0]

@@ -1,4 +1,8 @@
-"""The limits on CPU time that Linux's control groups put on this process, as in a container."""
+"""Reads the limits on CPU time that Linux's control groups (cgroups) put on this process.
+
+A container may see all cores of its host and yet be allowed the CPU time of only a few.
+placement.py uses the limits to decide whether the ranks are oversubscribed.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,23 +10,31 @@ from typing import NamedTuple
 
 
 class Quota(NamedTuple):
-    group: tuple[int, int]  # its folder's device and inode, which are the same in every container
+    """The limit of one cgroup, which all processes in that cgroup share."""
+
+    # The device and inode of the cgroup's folder. Unlike the path, these numbers identify the
+    # cgroup in every container.
+    group: tuple[int, int]
     cores: float
 
 
 def _cores(folder: Path) -> float | None:
+    """Returns the limit of the cgroup at ``folder`` as a number of cores, or None if unlimited."""
     try:
         if (folder / "cpu.max").exists():
             quota, period = (folder / "cpu.max").read_text().split()
-        else:  # version 1
+        else:  # Version 1 of cgroups keeps the two numbers in separate files.
             quota, period = ((folder / f"cpu.cfs_{n}_us").read_text() for n in ("quota", "period"))
         return int(quota) / int(period) if int(quota) > 0 else None
-    except (OSError, ValueError):  # A quota of "max" is no number, and means no limit.
+    except (OSError, ValueError):  # int() rejects the quota "max", which means no limit.
         return None
 
 
 def quotas(root: Path = Path("/")) -> Iterator[Quota]:
-    """Those of this process's own groups, and of the groups above them."""
+    """Yields the limits of this process's cgroups and of their ancestors.
+
+    ``root`` is the root of the file system, which tests replace.
+    """
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""What can be known about GPUs at import, without starting JAX or CUDA."""
+"""Finds out which GPU support is available, without starting JAX's back ends or CUDA."""
 
 import contextlib
 import dataclasses
@@ -14,22 +14,28 @@ from .settings import config
 
 
 @dataclasses.dataclass
-class _Job:
-    has_gpus: bool = False  # on this rank
-    has_nccl: bool = False  # and GPUs, on all ranks
+class _GpuSupport:
+    """The GPU support of this job, which ``placement.join_job`` fills in at start-up."""
+
+    has_gpus: bool = False  # True if this rank has a GPU.
+    has_nccl: bool = False  # True if every rank has both a GPU and NCCL.
 
 
-job = _Job()
+job = _GpuSupport()
 
 
 def stays_on_stream(platforms: Sequence[str]) -> bool:
-    """Whether a program for these platforms is to use only calls that NCCL has. All ranks agree."""
+    """Returns whether a program for ``platforms`` should be lowered to calls that NCCL supports.
+
+    NCCL calls are queued on the CUDA stream, so the host does not wait for the GPU. The answer is
+    the same on all ranks.
+    """
     is_wanted = job.has_nccl and config.gpu_transport in ("auto", "nccl")
     return is_wanted and ("cuda" in platforms or jax.default_backend() in platforms)
 
 
 def is_expected() -> bool:
-    """Whether JAX is set to run on a CUDA device in this process."""
+    """Returns whether JAX is going to use a CUDA device in this process."""
     platforms = jax.config.values["jax_platforms"] or "cuda"
     return (
         not {"cuda", "gpu"}.isdisjoint(platforms.split(","))
@@ -40,7 +46,10 @@ def is_expected() -> bool:
 
 
 def packaged_nccl() -> str:
-    """The NCCL that came from PyPI with JAX's CUDA plugin, which is on no library path."""
+    """Returns the path of the NCCL library that pip installed with JAX's CUDA plugin, or "".
+
+    The dynamic loader cannot find that library by name, because its folder is on no search path.
+    """
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or []
     paths = (Path(folder, "nccl/lib/libnccl.so.2") for folder in folders)
@@ -48,9 +57,10 @@ def packaged_nccl() -> str:
 
 
 def visible_gpus() -> str:
-    """The same for the ranks of a host that see the same GPUs.
+    """Returns a string that is equal for the ranks of a host that see the same GPUs.
 
-    A scheduler gives a task its own by CUDA_VISIBLE_DEVICES, or by refusing it the other devices.
+    A scheduler assigns GPUs to a task either by setting CUDA_VISIBLE_DEVICES or by denying access
+    to the other device files, so the string covers both.
     """
     allowed = []
     for device in sorted(Path("/dev").glob("nvidia[0-9]*")):

@@ -1,4 +1,7 @@
-"""Loads MPI through mpi4py, and binds the extension to the same library."""
+"""Loads and starts MPI through mpi4py, and binds the C++ extension to the same MPI library.
+
+The extension is not linked against MPI, so that one build works with any MPI library.
+"""
 
 import ctypes
 import importlib
@@ -23,11 +26,12 @@ def _load() -> Any:
         ) from error
 
 
-class _OnDemand:
-    """Stands for ``mpi4py.MPI``, whose import would start MPI."""
+class _LazyMPI:
+    """A proxy that imports ``mpi4py.MPI`` on first use, because that import starts MPI."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # tools look for these on every object
+        # Introspection tools probe every object for special names, which must not start MPI.
+        if name.startswith("__"):
             raise AttributeError(name)
         value = vars(self)[name] = getattr(_load(), name)
         return value
@@ -36,8 +40,9 @@ class _OnDemand:
 if TYPE_CHECKING:
     from mpi4py import MPI
 else:
-    MPI = _OnDemand()
+    MPI = _LazyMPI()
 
+# The variable in which each launcher announces the number of processes, and the launcher's name.
 _LAUNCHERS = {
     "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
     "PMI_SIZE": "a launcher of the MPICH family",
@@ -46,16 +51,21 @@ _LAUNCHERS = {
 
 
 def library() -> str:
+    """Returns the name and version of the MPI library."""
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
 
 
-def has_launcher() -> bool:
-    return any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
+def largest_tag() -> int:
+    """Returns the library's largest message tag, or else the 32767 that the standard guarantees."""
+    return MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
 
 def option(name: str) -> bool | None:
-    """``mpi4py.rc.<name>``, over which its environment variable wins."""
+    """Returns the switch ``mpi4py.rc.<name>``, or None if the switch is not set.
+
+    As in mpi4py, the environment variable ``MPI4PY_RC_<NAME>`` takes precedence.
+    """
     if given := os.environ.get(f"MPI4PY_RC_{name.upper()}"):
         return given.lower() not in ("0", "n", "no", "off", "false")
     value = getattr(mpi4py.rc, name)
@@ -63,33 +73,42 @@ def option(name: str) -> bool | None:
 
 
 def is_running() -> bool:
+    """Returns whether MPI is initialized and not yet finalized, without starting MPI."""
     return "mpi4py.MPI" in sys.modules and MPI.Is_initialized() and not MPI.Is_finalized()
 
 
 def start() -> tuple[bool, bool]:
-    """Starts MPI unless it is running. Gives whether we must finalize it, and whether mpi4py will.
+    """Starts MPI unless it is already running.
 
-    It is better left to us, since mpi4py does it before the exit status is known.
+    mpi4py finalizes MPI before the exit status of the process is known, which is too early to end
+    the job after a failure. So if mpi4py has not been imported yet, it is told not to finalize.
+
+    Returns:
+        Whether mpijax must finalize MPI at exit, and whether mpi4py is going to finalize MPI.
     """
     asked = option("finalize")
     if "mpi4py.MPI" in sys.modules:
         by_mpi4py = bool(option("initialize") if asked is None else asked)
-        ours = not MPI.Is_initialized()
+        started_here = not MPI.Is_initialized()
     else:
         before, mpi4py.rc.finalize = mpi4py.rc.finalize, False
         try:
-            by_mpi4py, ours = bool(option("finalize")), True
+            by_mpi4py, started_here = bool(option("finalize")), True
             _load()
         finally:
             mpi4py.rc.finalize = before
     if MPI.Is_finalized():
-        raise ImportError("mpijax needs a running MPI, and this one has been finalized")
+        raise ImportError(
+            "mpijax needs a running MPI, but MPI has already been finalized in this process and "
+            "cannot restart. Remove the call to MPI.Finalize(), or move it to the end."
+        )
     if not MPI.Is_initialized():
         MPI.Init_thread()
-    return ours and asked is not False, by_mpi4py
+    return started_here and asked is not False, by_mpi4py
 
 
 def check_environment(check_launcher: bool) -> None:
+    """Raises ImportError if the thread level is too low or the launcher is from another MPI."""
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise ImportError(
             "mpijax calls MPI from XLA's threads, but MPI's thread level is too low. Leave "
@@ -106,11 +125,15 @@ def check_environment(check_launcher: bool) -> None:
 
 
 def handle(value: Any) -> int:
+    """Returns the C handle of an mpi4py object as a signed 64-bit integer, for the extension."""
     return ctypes.c_int64(value.handle).value
 
 
 def _status_offsets() -> dict[str, int]:
-    """Where this library keeps the source and the tag in a status, in 32-bit words."""
+    """Returns the offsets of the source and the tag in ``MPI_Status``, in 32-bit words.
+
+    The layout differs between MPI libraries, so two known values are stored and then searched for.
+    """
     status = MPI.Status()
     status.source, status.tag = 1001, 1002
     words = list((ctypes.c_int32 * (MPI._sizeof(status) // 4)).from_address(MPI._addressof(status)))
@@ -118,6 +141,7 @@ def _status_offsets() -> dict[str, int]:
 
 
 def bind() -> None:
+    """Tells the extension which MPI library to call, and the values of that library's constants."""
     integers = ("IN_PLACE", "ANY_SOURCE", "ANY_TAG", "PROC_NULL", "UNDEFINED", "ERR_TRUNCATE")
     handles = ("COMM_WORLD", "BYTE", "INT64_T", "FLOAT", "DOUBLE", "SUM", "PROD", "MAX")
     _native.bind_mpi(
@@ -129,6 +153,6 @@ def bind() -> None:
             "handle_bytes": MPI._sizeof(MPI.Comm),
             "is_open_mpi": int(MPI.get_vendor()[0] == "Open MPI"),
             "takes_threads": int(MPI.Query_thread() == MPI.THREAD_MULTIPLE),
-            "tag_ub": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767,
+            "tag_ub": largest_tag(),
         },
     )

@@ -1,1 +1,1 @@
-"""Communicators, and the order in which a rank's calls run."""
+"""Communicators, the order in which a rank's calls run, recovery after errors, and profiling."""

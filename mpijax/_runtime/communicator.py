@@ -1,4 +1,12 @@
-"""Communicators."""
+"""The ``Comm`` class, the registry of live communicators, and the functions that query them.
+
+A ``Comm`` either owns a private MPI communicator, or borrows an mpi4py communicator that the user
+passed as ``comm=``. Each ``Comm`` is registered with the extension under an integer id. Compiled
+programs hold that id rather than an MPI handle, so using a freed communicator raises an error.
+
+The MPI communicator keeps its ``Comm`` alive through an MPI attribute. When the MPI communicator is
+freed, the attribute's delete callback waits for queued programs and unregisters the ``Comm``.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +30,7 @@ T = TypeVar("T")
 
 
 def under_watchdog(what: str, blocking: Callable[[], T]) -> T:
-    """Runs a blocking mpi4py call under the watchdog."""
+    """Runs a blocking mpi4py call, which the watchdog reports as ``what`` if it waits too long."""
     results = []
     _native.watch(what, call_sites.caller(), lambda: results.append(blocking()))
     return results[0]
@@ -30,20 +38,39 @@ def under_watchdog(what: str, blocking: Callable[[], T]) -> T:
 
 @jax.tree_util.register_static
 class Comm:
-    """A group of ranks that communicate.
+    """A communicator: an ordered group of ranks that make collective calls together.
 
-    ``Comm(mpi4py_comm)`` is collective, and makes a private duplicate. A ``Comm`` compares by
-    identity, and can be passed to a jitted function as an ordinary or a static argument.
+    All ranks of a communicator must make the same collective calls on it in the same order. Start
+    from ``mpijax.world()`` and use ``split``, ``group`` or ``dup``, or wrap an mpi4py communicator
+    with ``Comm(mpi4py_comm)``. Create and free communicators outside JAX transformations. A
+    communicator lives until ``free`` is called or its ``with`` block ends.
+
+    A ``Comm`` compares by identity, and can be passed to a jitted function as an ordinary or a
+    static argument. Only ``mpijax.world()`` can be pickled.
+
+    Args:
+        mpi4py_comm: An mpi4py intracommunicator or a ``Comm``. The new communicator is a private
+            duplicate, so its messages never mix with messages on the original.
 
     Attributes:
-        rank: This process's number in the group.
+        rank: The index of this process in the communicator, from 0.
         size: The number of ranks.
-        local_rank: This process's number among the group's ranks on its node.
-        name: What messages call it.
-        mpi: The mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
+        local_rank: The index of this process among the communicator's ranks on the same node.
+        name: The name that error messages use for the communicator.
+        mpi: The underlying mpi4py communicator. Call ``mpijax.synchronize()`` before using it.
+
+    Communication:
+        The constructor is collective over ``mpi4py_comm``: an ``MPI_Comm_dup`` and a barrier.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> with mpijax.Comm(mpijax.world().mpi) as comm:
+        ...     print(comm.rank, comm.size)
+        0 2
     """
 
-    __module__ = "mpijax.comm"  # the path that pickles hold
+    __module__ = "mpijax.comm"  # Pickles then name the public path.
 
     rank: int
     size: int
@@ -62,16 +89,23 @@ class Comm:
         self._adopt(under_watchdog("Comm()", parent.Dup), None)
 
     def _register(self, mpi: MPI.Intracomm, is_borrowed: bool = False) -> Self:
-        """Communicates nothing. The entry lasts as long as the MPI communicator."""
+        """Initializes this object for ``mpi`` and registers it, without any communication.
+
+        The registration lasts until the MPI communicator is freed.
+        """
         self.mpi, self.rank, self.size = mpi, mpi.rank, mpi.size
         group = mpi.Get_group()
+        # The world rank of each rank, or MPI.UNDEFINED for a process outside mpijax.world().
         self._members = group.Translate_ranks(None, _world_group)
         group.Free()
         nodes = [-1 if m == MPI.UNDEFINED else placements[m].node for m in self._members]
         self.local_rank = nodes[: self.rank].count(nodes[self.rank])
+        # Compiled programs carry this hash, and every call checks it. A cached program thus cannot
+        # run on a communicator that has the same id but different ranks.
         self._layout = zlib.crc32(repr((self.rank, self._members)).encode())
-        self._programs: dict[Any, Any] = {}  # compiled eager calls
-        self._collectives = mpi  # until a recovery replaces it
+        self._programs: dict[Any, Any] = {}  # This caches the compiled programs of eager calls.
+        # The MPI communicator that carries collectives. recover() replaces it with a new duplicate.
+        self._collectives = mpi
         self._is_borrowed = is_borrowed
         self._identity = _next_identity(self._members, mpi.Get_name() if is_borrowed else None)
         self._id = _native.add_communicator(
@@ -81,10 +115,11 @@ class Comm:
         self._handle = handle(mpi)
         _live[self._id] = self
         _by_handle[self._handle] = self
-        mpi.Set_attr(_WRAPPER, self)
+        mpi.Set_attr(_COMM_KEYVAL, self)
         return self
 
     def _adopt(self, mpi: MPI.Intracomm, name: str | None) -> Self:
+        """Takes ownership of the newly created communicator ``mpi``. This method is collective."""
         mpi.Set_errhandler(MPI.ERRORS_RETURN)
         self._register(mpi)
         if name is not None:
@@ -94,6 +129,7 @@ class Comm:
         return self
 
     def _release(self) -> None:
+        """Waits for the queued programs, and then unregisters this communicator."""
         if self._id in _live:
             queue.wait_for_all_programs()
             del _live[self._id], _by_handle[self._handle]
@@ -107,7 +143,11 @@ class Comm:
         return self._collectives is not self.mpi
 
     def _checked_barrier(self, what: str) -> None:
-        """A barrier, so that a rank that does something else is a mismatch rather than a hang."""
+        """Runs a barrier that checks that all ranks are in the call named ``what``.
+
+        The barrier comes before blocking mpi4py collectives, so that a rank that makes a different
+        call causes a mismatch error rather than a hang.
+        """
         _wait_outside_trace(what)
         _native.checked_barrier(resolve(self)._id, what, call_sites.caller())
 
@@ -120,22 +160,82 @@ class Comm:
         return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi), name)
 
     def dup(self, name: str | None = None) -> Comm:
-        """Collective. The same ranks, in a communicator whose calls never meet this one's."""
+        """Creates a communicator with the same ranks in the same order, like ``MPI_Comm_dup``.
+
+        Calls on the duplicate are never paired with calls on this communicator.
+
+        Args:
+            name: The name that error messages use for the new communicator.
+
+        Returns:
+            The new communicator.
+
+        Communication:
+            Collective: an ``MPI_Comm_split`` between two barriers.
+
+        Examples:
+            On two ranks, as rank 0 sees it:
+
+            >>> with mpijax.world().dup("walkers") as walkers:
+            ...     print(walkers.name, walkers.size)
+            walkers 2
+        """
         return cast(Comm, self._split("dup()", 0, self.rank, name))
 
     def split(self, color: int | None, key: int = 0, name: str | None = None) -> Comm | None:
-        """Collective. Groups the ranks of equal ``color``, ordered by ``key`` and then by rank.
+        """Splits the ranks into one new communicator for each color, like ``MPI_Comm_split``.
 
-        A rank whose ``color`` is None joins no group, and gets None.
+        Args:
+            color: A non-negative integer. Ranks that pass the same color join the same
+                communicator. A rank that passes None joins no communicator.
+            key: Orders the ranks within each new communicator. Ranks with equal keys keep their
+                order.
+            name: The name that error messages use for the new communicator.
+
+        Returns:
+            The communicator that this rank has joined, or None if ``color`` is None.
+
+        Raises:
+            ValueError: If ``color`` is negative, or ``color`` or ``key`` does not fit int32.
+
+        Communication:
+            Collective: an ``MPI_Comm_split`` between two barriers.
+
+        Examples:
+            On two ranks, as rank 0 sees it:
+
+            >>> with mpijax.world().split(color=mpijax.rank() % 2) as half:
+            ...     print(half.rank, half.size)
+            0 1
         """
         if color is not None:
             color = checks.within(color, "color", 0, 2**31)
         return self._split("split()", color, checks.within(key, "key", -(2**31), 2**31), name)
 
     def group(self, ranks: Sequence[int], name: str | None = None) -> Comm | None:
-        """Collective, with the same ``ranks`` everywhere. New rank i is ``ranks[i]``.
+        """Creates a communicator of the listed ranks.
 
-        The other ranks get None.
+        Args:
+            ranks: Distinct ranks of this communicator. All ranks must pass the same list. Rank
+                ``i`` of the new communicator is ``ranks[i]``.
+            name: The name that error messages use for the new communicator.
+
+        Returns:
+            The new communicator on the listed ranks, and None on the other ranks.
+
+        Raises:
+            ValueError: If a rank is out of range or is listed twice.
+
+        Communication:
+            Collective over all ranks of this communicator, listed or not: an ``MPI_Comm_split``
+            between two barriers.
+
+        Examples:
+            On two ranks, as rank 0 sees it:
+
+            >>> with mpijax.world().group([1, 0]) as backwards:
+            ...     print(backwards.rank, backwards.to_world(0), backwards.from_world(0))
+            1 1 1
         """
         ranks = [checks.member(rank, "ranks", self.size) for rank in ranks]
         if len(set(ranks)) != len(ranks):
@@ -145,20 +245,54 @@ class Comm:
 
     @property
     def transport(self) -> str:
-        """What carries the collectives on the host: "shm", "two-level" or "mpi"."""
+        """The transport that carries collectives on the host: "shm", "two-level" or "mpi"."""
         return _native.route(resolve(self)._id)
 
     def to_world(self, rank: int) -> int:
-        """The world rank of this communicator's ``rank``."""
+        """Translates a rank of this communicator to a rank of ``mpijax.world()``.
+
+        Args:
+            rank: A rank of this communicator.
+
+        Returns:
+            The world rank of the same process.
+
+        Communication:
+            None.
+        """
         return self._members[checks.member(rank, "rank", self.size)]
 
     def from_world(self, rank: int) -> int | None:
-        """This communicator's rank for the world's ``rank``, or None if that is no member."""
+        """Translates a rank of ``mpijax.world()`` to a rank of this communicator.
+
+        Args:
+            rank: A world rank.
+
+        Returns:
+            The rank of the same process in this communicator, or None if the process is not a
+            member.
+
+        Communication:
+            None.
+        """
         rank = checks.member(rank, "rank", _world.size)
         return self._members.index(rank) if rank in self._members else None
 
     def free(self) -> None:
-        """Collective. Releases the communicator and its shared memory. Later use is an error."""
+        """Frees the communicator and its shared memory, after waiting for queued calls.
+
+        Any later call on the communicator raises an error, also from a function that is already
+        compiled. Freeing a communicator twice is harmless. The end of a ``with`` block calls this
+        method.
+
+        Raises:
+            ValueError: If this communicator is ``mpijax.world()``.
+            RuntimeError: If a request on the communicator has not been waited for, or if called
+                under a JAX transformation.
+
+        Communication:
+            Collective, like ``MPI_Comm_free``.
+        """
         if self is _world:
             raise ValueError("mpijax: the world communicator cannot be freed")
         if self._id not in _live:
@@ -167,7 +301,8 @@ class Comm:
         if pending := _native.outstanding_requests(self._id):
             raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
         if self._was_recovered() or _native.needs_recovery(self._id):
-            # MPI would reuse its context, and give a later communicator the messages left there.
+            # The MPI communicator may hold stray messages, so it is leaked on purpose. If it were
+            # freed, MPI would reuse its context and deliver the messages to a later communicator.
             self._release()
             self.mpi = MPI.Intracomm(MPI.COMM_NULL)
         else:
@@ -189,8 +324,10 @@ class Comm:
         if self is not _world:
             raise TypeError(
                 f"mpijax: {self!r} cannot be pickled, since its ranks must make it together. Only "
-                "mpijax.world() can; make this one again with split() or group() after loading."
+                "mpijax.world() can be pickled. Create other communicators again with split() or "
+                "group() after loading."
             )
+        # Pickle stores a returned string as a reference to the global mpijax.comm._world.
         return "_world"
 
     def __repr__(self) -> str:
@@ -202,15 +339,19 @@ class Comm:
 
 if TYPE_CHECKING:
     CommLike: TypeAlias = Comm | MPI.Intracomm | None
-else:  # naming mpi4py's class would start MPI
+else:  # Evaluating MPI.Intracomm would import mpi4py.MPI, which starts MPI.
     CommLike = Any
 
 
 def _next_identity(members: list[int], borrowed_name: str | None) -> int:
-    """The same on all members, who make their communicators in the same order."""
+    """Returns a 64-bit number that identifies a new communicator on all its ranks.
+
+    The number is a hash of the members and of how many such communicators this rank has created. It
+    needs no communication, because the members create their communicators in the same order.
+    """
     kind = repr((members, borrowed_name))
-    _made[kind] += 1
-    digest = hashlib.blake2b(f"{kind} {_made[kind]}".encode(), digest_size=8).digest()
+    _creation_counts[kind] += 1
+    digest = hashlib.blake2b(f"{kind} {_creation_counts[kind]}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 
 
@@ -220,10 +361,12 @@ def _wait_outside_trace(what: str) -> None:
 
 
 def check_eager(what: str) -> None:
+    """Raises if the call named ``what`` is made under a JAX transformation."""
     if not is_eager():
         raise RuntimeError(
-            f"mpijax: {what} cannot run under a JAX transformation, which one rank may trace "
-            "alone. Call it outside, and pass its result in."
+            f"mpijax: {what} cannot run under a JAX transformation, because it would run during "
+            "tracing, and ranks may trace at different times. Call it outside the transformed "
+            "function, and pass its result in."
         )
 
 
@@ -238,9 +381,12 @@ def _check_running() -> None:
 
 
 def as_mpi4py(comm: Any) -> MPI.Intracomm:
+    """Returns the mpi4py intracommunicator of ``comm``, or raises if ``comm`` is not valid."""
     comm = comm.mpi if isinstance(comm, Comm) else comm
     if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
-        raise ValueError("mpijax: comm is COMM_NULL: it has been freed, or this rank is no member")
+        raise ValueError(
+            "mpijax: comm is COMM_NULL: it has been freed, or this rank is not one of its members"
+        )
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(
             f"mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator, not {comm!r}"
@@ -249,7 +395,11 @@ def as_mpi4py(comm: Any) -> MPI.Intracomm:
 
 
 def _borrow(comm: Any) -> Comm:
-    """Calls MPI only the first time, since a queued call may be inside it on another thread."""
+    """Returns the ``Comm`` that wraps a user's mpi4py communicator, without duplicating it.
+
+    Only the first use of a communicator calls MPI. A queued program may be inside MPI on another
+    thread, so under MPI_THREAD_SERIALIZED the first use waits for the queued programs.
+    """
     if isinstance(comm, MPI.Comm) and (known := _by_handle.get(handle(comm))):
         return known
     if _serialized:
@@ -258,7 +408,7 @@ def _borrow(comm: Any) -> Comm:
 
 
 def resolve(comm: CommLike) -> Comm:
-    """The live communicator that a ``comm=`` argument stands for."""
+    """Converts a ``comm=`` argument to a live ``Comm``. None stands for the world."""
     if not _live:
         _check_running()
     if comm is None:
@@ -271,38 +421,120 @@ def resolve(comm: CommLike) -> Comm:
 
 
 def world() -> Comm:
-    """All ranks: a private duplicate of ``MPI.COMM_WORLD``, or of what ``init`` was given."""
+    """Returns the communicator of all ranks, which is the default for every ``comm=`` argument.
+
+    Returns:
+        A private duplicate of ``MPI.COMM_WORLD``, or of the communicator that was passed to
+        ``init``. Every call returns the same object.
+
+    Raises:
+        RuntimeError: If mpijax has not been started.
+
+    Communication:
+        None.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> world = mpijax.world()
+        >>> world.rank, world.size
+        (0, 2)
+    """
     if not placements:
         _check_running()
     return _world
 
 
 def rank(*, comm: CommLike = None) -> int:
-    """The rank of this process, from 0."""
+    """Returns the rank of this process.
+
+    Args:
+        comm: The communicator. The default is ``mpijax.world()``.
+
+    Returns:
+        A Python integer from 0 to ``size() - 1``, which is a constant under ``jax.jit``.
+
+    Communication:
+        None.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> mpijax.rank()
+        0
+    """
     return (world() if comm is None else resolve(comm)).rank
 
 
 def size(*, comm: CommLike = None) -> int:
-    """The number of ranks, which is 1 without a launcher."""
+    """Returns the number of ranks.
+
+    Args:
+        comm: The communicator. The default is ``mpijax.world()``.
+
+    Returns:
+        A Python integer. The world has one rank if the program was started without a launcher.
+
+    Communication:
+        None.
+
+    Examples:
+        On two ranks:
+
+        >>> mpijax.size()
+        2
+    """
     return (world() if comm is None else resolve(comm)).size
 
 
 def local_rank(*, comm: CommLike = None) -> int:
-    """The rank of this process among those on its node."""
+    """Returns the index of this process among the ranks on its node.
+
+    Args:
+        comm: The communicator whose ranks are counted. The default is ``mpijax.world()``.
+
+    Returns:
+        A Python integer, which is 0 for the lowest rank on each node.
+
+    Communication:
+        None.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> mpijax.local_rank()
+        0
+    """
     return (world() if comm is None else resolve(comm)).local_rank
 
 
 def ranks_on_host() -> list[int]:
-    """The world ranks on this machine, whatever nodes are being simulated."""
+    """Returns the world ranks on this machine, ignoring the nodes that MPIJAX_NODES simulates."""
     host = placements[world().rank].host
     return [rank for rank, placement in enumerate(placements) if placement.host == host]
 
 
 def synchronize() -> None:
-    """Waits until all calls that this process has queued are done. It is not a barrier.
+    """Waits until all mpijax calls that this process has dispatched have finished.
 
-    Call it before using mpi4py on a communicator that jitted code also uses, and before another
-    thread takes over the communication.
+    JAX runs programs asynchronously, so a call may still be running after Python has moved on. Call
+    this function before using mpi4py on a communicator that jitted code also uses, and before
+    another thread takes over the communication.
+
+    Raises:
+        jax.errors.JaxRuntimeError: If the last dispatched call failed, or if a call failed on a GPU
+            stream and the error has not been raised yet.
+
+    Communication:
+        None. This function is not a barrier.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> total = mpijax.allreduce(1)
+        >>> mpijax.synchronize()
+        >>> mpijax.world().mpi.allgather(int(total))
+        [2, 2]
     """
     world()
     try:
@@ -313,6 +545,7 @@ def synchronize() -> None:
 
 
 def change_setting(name: str, value: Any) -> None:
+    """Changes a setting after start-up. This is collective if the ranks must agree on the value."""
     agree, what = SETTINGS[name].agree, f"config.{name} = ..."
     if not agree:
         queue.wait_for_all_programs()
@@ -322,23 +555,26 @@ def change_setting(name: str, value: Any) -> None:
     config._store(name, agree(under_watchdog(what, lambda: _world._collectives.allgather(value))))
     _native.forget_routes()
     if name == "strict" or (cuda.job.has_nccl and name in ("gpu_transport", "check")):
-        # These change which calls a program is compiled to.
+        # These settings change how calls are lowered, so the compiled programs are out of date.
         jax.clear_caches()
     _world._checked_barrier(what)
 
 
 def root_in(comm: CommLike, root: Any) -> int:
+    """Checks that ``root`` is a rank of ``comm``, and returns it as a Python integer."""
     return checks.member(root, "root", resolve(comm).size)
 
 
 def open_world(mpi: MPI.Intracomm, side: MPI.Intracomm, everyone: list[Placement]) -> None:
-    global _world_group, _WRAPPER, _serialized, side_channel
+    """Creates ``mpijax.world()`` from the results of ``placement.join_job``. This is collective."""
+    global _world_group, _COMM_KEYVAL, _serialized, side_channel
     side_channel = side
     _serialized = MPI.Query_thread() < MPI.THREAD_MULTIPLE
     placements[:] = everyone
     _world_group = mpi.Get_group()
-    # MPI deletes a communicator's attributes when it is freed, whoever frees it.
-    _WRAPPER = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
+    # MPI deletes a communicator's attributes when the communicator is freed. The callback therefore
+    # also runs when the user frees a borrowed communicator through mpi4py.
+    _COMM_KEYVAL = MPI.Comm.Create_keyval(delete_fn=lambda _, __, wrapper: wrapper._release())
     _world._register(mpi)
     _native.checked_barrier(_world._id, "init()", call_sites.caller())
 
@@ -348,28 +584,31 @@ def is_open() -> bool:
 
 
 def within(comm: Comm) -> list[Comm]:
-    """The live communicators that have no other ranks than ``comm``, which is one of them."""
+    """Returns the live communicators whose ranks all belong to ``comm``, including ``comm``."""
     members = set(comm._members)
     return [each for each in _live.values() if members.issuperset(each._members)]
 
 
 def forget_all() -> None:
-    """For a forked child, which must leave them to its parent."""
+    """Empties the registry in a forked child, without freeing the parent's communicators."""
     _live.clear()
     _by_handle.clear()
 
 
 def release_all() -> None:
+    """Unregisters all communicators, before MPI is finalized."""
     for comm in list(_live.values()):
         comm._release()
 
 
-placements: list[Placement] = []  # by world rank
-_live: dict[int, Comm] = {}
-_by_handle: dict[int, Comm] = {}
-_world = Comm.__new__(Comm)  # it exists before start-up, so that any process can unpickle it
-_serialized = False
-_made: collections.Counter[str] = collections.Counter()
-side_channel: MPI.Intracomm  # the world's ranks, for what must work after a failure
+placements: list[Placement] = []  # The index is the world rank.
+_live: dict[int, Comm] = {}  # The key is the communicator's id.
+_by_handle: dict[int, Comm] = {}  # The key is the MPI handle.
+# The world object exists before start-up, so that a process that never starts MPI can unpickle it.
+_world = Comm.__new__(Comm)
+_serialized = False  # True if only one thread at a time may call MPI.
+_creation_counts: collections.Counter[str] = collections.Counter()
+# A second duplicate of the world, for the traffic that must still work after a failure.
+side_channel: MPI.Intracomm
 _world_group: MPI.Group
-_WRAPPER: int
+_COMM_KEYVAL: int

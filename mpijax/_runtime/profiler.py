@@ -1,4 +1,8 @@
-"""Records where the calls' time goes, and joins the ranks' records in one table."""
+"""Measures where the time of mpijax calls goes, and merges the ranks' measurements in a table.
+
+The extension keeps running totals for each source line. A profile is the difference between the
+totals at its end and at its start.
+"""
 
 import collections
 import dataclasses
@@ -12,17 +16,26 @@ from .. import _native
 if TYPE_CHECKING:
     from .._platform.mpi import MPI
 
-_TAG = 3  # on the side channel; recovery.py has the one below it
+# The tag of the profile messages on the side channel. recovery.py uses tag 2.
+_TAG = 3
 
-scopes: list[list[int]] = []  # the world ranks of each profile that is being taken
+# For each profile that is being recorded, the world ranks that take part.
+scopes: list[list[int]] = []
 
 
 class ProfileRow(NamedTuple):
-    """The calls of one public function from one source line.
+    """The measurements of all calls to one public function from one source line.
 
-    ``calls`` is the most that a rank made. ``bytes`` and the seconds spent ``moving`` data and
-    ``waiting`` for others are means over the ranks that made any. ``slowest_rank`` is the world
-    rank that was most often last, or None if nobody was waited for.
+    The means are taken over the ranks that made at least one such call.
+
+    Attributes:
+        site: The source line, as "file.py:line".
+        function: The name of the public function.
+        calls: The largest number of calls that any rank made.
+        bytes: The mean over the ranks of the total bytes of these calls.
+        moving: The mean over the ranks of the seconds spent moving data.
+        waiting: The mean over the ranks of the seconds spent waiting for other ranks.
+        slowest_rank: The world rank that most often arrived last, or None if no rank waited.
     """
 
     site: str
@@ -34,12 +47,16 @@ class ProfileRow(NamedTuple):
     slowest_rank: int | None
 
 
-# By (site, function): the sums under their names, and under each rank how often it was last.
+ProfileRow.__module__ = "mpijax"  # Pickles then name the public path.
+
+
+# One rank's measurements for each (site, function). A counter holds the totals under the names in
+# _SUMS. Under each world rank, the counter holds how often that rank arrived last.
 Record = dict[tuple[str, str], collections.Counter[Any]]
 _SUMS = ("calls", "bytes", "moving", "waiting")
 
 
-def _so_far() -> Record:
+def _current_totals() -> Record:
     return {
         (t.site, t.function): collections.Counter(
             {name: getattr(t, name) for name in _SUMS} | t.last
@@ -49,46 +66,74 @@ def _so_far() -> Record:
 
 
 class Recording:
-    """All members must start it, and stop it, between the same two calls."""
+    """A profile that is being recorded on this rank, from its construction until ``stop``.
+
+    ``members`` are the world ranks that take part. All members must start the recording at the same
+    point in their sequence of calls, and must stop it at the same point too.
+    """
 
     def __init__(self, members: list[int]) -> None:
-        self._members, self._before, self._began = sorted(members), _so_far(), time.perf_counter()
+        self._members = sorted(members)
+        self._before, self._began = _current_totals(), time.perf_counter()
         scopes.append(self._members)
         _native.set_profile_scopes(scopes)
 
     def stop(self) -> tuple[Record, float]:
-        """What this rank has done since the start, and the seconds that have passed."""
+        """Ends the recording, and returns this rank's measurements and the elapsed seconds."""
         scopes.remove(self._members)
         _native.set_profile_scopes(scopes)
-        added = {key: t - self._before.get(key, type(t)()) for key, t in _so_far().items()}
+        added = {key: t - self._before.get(key, type(t)()) for key, t in _current_totals().items()}
         return {key: t for key, t in added.items() if t}, time.perf_counter() - self._began
 
 
-def _row(key: tuple[str, str], tallies: list[collections.Counter[Any]]) -> ProfileRow:
-    total: collections.Counter[Any] = sum(tallies, collections.Counter())
-    size, moving, waiting = (total[name] / len(tallies) for name in _SUMS[1:])
+def _row(key: tuple[str, str], counters: list[collections.Counter[Any]]) -> ProfileRow:
+    """Merges the counters of the ranks that made calls at one (site, function)."""
+    total: collections.Counter[Any] = sum(counters, collections.Counter())
+    size, moving, waiting = (total[name] / len(counters) for name in _SUMS[1:])
     slowest = max(
         (rank for rank in total if rank not in _SUMS), key=total.__getitem__, default=None
     )
-    return ProfileRow(*key, max(t["calls"] for t in tallies), round(size), moving, waiting, slowest)
+    return ProfileRow(
+        *key, max(t["calls"] for t in counters), round(size), moving, waiting, slowest
+    )
 
 
 @dataclasses.dataclass(repr=False)
 class Profile:
-    """What ``profile`` gives. ``rows`` has a ``ProfileRow`` for each line, the costliest first."""
+    """The result of ``mpijax.profile``. Printing a profile shows a table.
+
+    The profile is empty until its ``with`` block ends without an error. It is then the same on all
+    ranks.
+
+    Attributes:
+        rows: A ``ProfileRow`` for each source line and function, the most time-consuming first.
+        ranks: The number of ranks that were profiled.
+        seconds: The longest time that any rank spent in the block.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> with mpijax.profile() as profile:
+        ...     total = mpijax.allreduce(1)
+        >>> profile.ranks, [(row.function, row.calls) for row in profile.rows]
+        (2, [('allreduce', 1)])
+    """
+
+    __module__ = "mpijax"  # Pickles then name the public path.
 
     rows: list[ProfileRow] = dataclasses.field(default_factory=list)
     ranks: int = 0
     seconds: float = 0.0
 
-    def _fill(self, everyones: Sequence[tuple[Record, float]]) -> None:
+    def _fill(self, by_rank: Sequence[tuple[Record, float]]) -> None:
+        """Fills in the profile from each rank's result of ``Recording.stop``."""
         by_key = collections.defaultdict(list)
-        for record, _ in everyones:
-            for key, tally in record.items():
-                by_key[key].append(tally)
+        for record, _ in by_rank:
+            for key, counter in record.items():
+                by_key[key].append(counter)
         rows = [_row(*entry) for entry in by_key.items()]
         self.rows = sorted(rows, key=lambda row: -row.moving - row.waiting)
-        self.ranks, self.seconds = len(everyones), max(seconds for _, seconds in everyones)
+        self.ranks, self.seconds = len(by_rank), max(seconds for _, seconds in by_rank)
 
     def __repr__(self) -> str:
         if not self.ranks:
@@ -108,17 +153,23 @@ class Profile:
 
 
 def report_at_exit(recording: Recording, channel: "MPI.Intracomm", has_failed: bool) -> None:
-    """By messages rather than a collective, which could meet the call of a rank still at work."""
-    everyones = [recording.stop()]
+    """Sends the whole run's measurements to rank 0, which prints the profile unless it has failed.
+
+    The measurements travel as point-to-point messages, because a collective could be paired with a
+    different call of a rank that is still running.
+    """
+    by_rank = [recording.stop()]
     if channel.rank != 0:
-        _unfinished.append(channel.isend(everyones[0], 0, _TAG))
+        _pending_sends.append(channel.isend(by_rank[0], 0, _TAG))
     elif not has_failed:
         for rank in range(1, channel.size):
             while not (message := channel.improbe(rank, _TAG)):
                 time.sleep(0.01)
-            everyones.append(message.recv())
-        (profile := Profile())._fill(everyones)
+            by_rank.append(message.recv())
+        (profile := Profile())._fill(by_rank)
         print(profile, file=sys.stderr)
 
 
-_unfinished: list[Any] = []  # which MPI completes while the ranks wait for each other to end
+# Keeps the requests and their buffers alive. MPI completes the sends while the ranks wait for each
+# other at exit.
+_pending_sends: list[Any] = []

@@ -1,4 +1,4 @@
-"""The module by which older pickles name the profile's classes. Nothing else imports it."""
+"""Keeps old pickles loading, which name ``Profile`` and ``ProfileRow`` by this module."""
 
 from .profiler import Profile, ProfileRow
 

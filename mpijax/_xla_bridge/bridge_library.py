@@ -1,4 +1,10 @@
-"""Has jaxlib load our library in place of an MPI. This module must not import JAX."""
+"""Makes jaxlib load mpijax's bridge library in place of an MPI library.
+
+jaxlib's "mpi" CPU collectives call MPI through MPItrampoline, which loads the library that
+MPITRAMPOLINE_LIB names. The bridge library implements that interface on mpijax's transports.
+
+This module must not import JAX at the top level, because it runs before jaxlib is loaded.
+"""
 
 import ctypes
 import importlib
@@ -12,33 +18,38 @@ from .jaxlib_symbols import wanted_by
 
 PATH = Path(_native.__file__).with_name("libmpijax_xla_bridge.so")
 
-# Start-up raises it, when that can end the job.
-fault = ""
+# Why the bridge library could not be loaded, or "". The error is raised later, by sharding.check,
+# because only after MPI has started can a failure end the whole job.
+load_error = ""
 
 
 def incompatibility() -> str:
-    """Why the installed jaxlib cannot use our library, if it cannot."""
+    """Returns why the installed jaxlib cannot use the bridge library, or "" if it can."""
     jaxlib = importlib.util.find_spec("jaxlib")
     wanted = wanted_by(Path(jaxlib.origin).parent) if jaxlib and jaxlib.origin else set()
     library = ctypes.CDLL(str(PATH))
-    # jaxlib would end the process at the first of these.
-    lacking = sorted(name for name in wanted if not hasattr(library, name))
-    if wanted and not lacking:
+    # Check the symbols in advance, because jaxlib ends the process at the first missing symbol.
+    missing = sorted(name for name in wanted if not hasattr(library, name))
+    if wanted and not missing:
         return ""
-    why = f"wants {', '.join(lacking[:3])}, which mpijax lacks" if wanted else "has no MPI option"
+    why = f"wants {', '.join(missing[:3])}, which mpijax lacks" if wanted else "has no MPI option"
     return (
         f"this jaxlib {why}, so it cannot run sharded programs. Upgrade mpijax, or downgrade jax."
     )
 
 
 def import_jaxlib() -> None:
-    """jaxlib reads the variable once, as it loads. Other programs are not to inherit it."""
-    global fault
+    """Imports JAX with MPITRAMPOLINE_LIB naming the bridge library, or else sets ``load_error``.
+
+    jaxlib reads the variable once, while it loads. The variable is restored afterwards, so that
+    child processes do not inherit it.
+    """
+    global load_error
     too_early = (
         "jax was imported before mpijax, which is too early for MPIJAX_SHARDING=1. Import mpijax "
         "first, or start the program with mpijax-run."
     )
-    if fault := too_early if "jaxlib._jax" in sys.modules else incompatibility():
+    if load_error := too_early if "jaxlib._jax" in sys.modules else incompatibility():
         return
     before = os.environ.get("MPITRAMPOLINE_LIB")
     os.environ["MPITRAMPOLINE_LIB"] = str(PATH)
@@ -50,4 +61,5 @@ def import_jaxlib() -> None:
 
 
 def connect(backend: int) -> None:
+    """Passes the bridge library the address of the extension's back end, which runs its calls."""
     ctypes.CDLL(str(PATH)).mpijax_connect(ctypes.c_void_p(backend))

@@ -1,4 +1,4 @@
-"""Chooses the address at which rank 0 serves ``jax.distributed``."""
+"""Chooses the address at which rank 0 runs the coordinator service of ``jax.distributed``."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,11 @@ import struct
 
 from .._runtime.communicator import Comm, placements
 
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+_GET_INTERFACE_ADDRESS = 0x8915  # This is Linux's ioctl request SIOCGIFADDR.
 
 
-def _leads_elsewhere(host: str) -> bool:
+def _resolves_to_network_address(host: str) -> bool:
+    """Returns whether the name ``host`` resolves here to an address other than loopback."""
     try:
         return not ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
     except OSError:
@@ -20,6 +21,7 @@ def _leads_elsewhere(host: str) -> bool:
 
 
 def _interface_address() -> str | None:
+    """Returns the IPv4 address of the first network interface that is not loopback, or None."""
     with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
@@ -31,7 +33,7 @@ def _interface_address() -> str | None:
 
 
 def _bypass_proxy(host: str) -> None:
-    """gRPC would go through a site's web proxy, which cannot reach the job."""
+    """Exempts ``host`` from the site's web proxy, which gRPC would use but cannot reach the job."""
     variables = os.environ
     if any(name in variables for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         exempt = variables.get("no_grpc_proxy", variables.get("no_proxy"))
@@ -39,14 +41,25 @@ def _bypass_proxy(host: str) -> None:
 
 
 def choose(comm: Comm) -> tuple[str, str | None]:
-    """Collective. Gives the address to connect to, and the one to bind if that is narrower."""
+    """Chooses the coordinator's address. This function is collective over ``comm``.
+
+    Rank 0's JAX_COORDINATOR_ADDRESS is used if it is set. Otherwise a job on one host uses
+    loopback. A job on several hosts uses rank 0's host name, or the address of a network interface
+    of rank 0 if some rank cannot resolve that name.
+
+    Returns:
+        The "host:port" to connect to, and the address for the service to bind. The second is None
+        for JAX's default, and is the loopback address for a job on one host.
+    """
     if given := comm.mpi.bcast(os.environ.get("JAX_COORDINATOR_ADDRESS")):
         return given, None
     host = placements[0].host
     is_local = all(placement.host == host for placement in placements)
     if is_local:
         host = "127.0.0.1"
-    elif not all(comm.mpi.allgather(placements[comm.rank].host == host or _leads_elsewhere(host))):
+    elif not all(
+        comm.mpi.allgather(placements[comm.rank].host == host or _resolves_to_network_address(host))
+    ):
         host = _interface_address() or host
     address = None
     if comm.rank == 0:

@@ -1,4 +1,7 @@
-"""The names of MPItrampoline's ABI that a jaxlib looks up. The build uses this module too."""
+"""Lists the symbols of MPItrampoline's ABI that an installed jaxlib looks up when it loads.
+
+The build runs this file by its path to generate stubs, so it may import only the standard library.
+"""
 
 import mmap
 import re
@@ -6,8 +9,13 @@ import struct
 from pathlib import Path
 
 
-def _constants(library: mmap.mmap) -> tuple[int, int]:
-    """Where the .rodata section of a 64-bit ELF file lies. The whole file takes long to read."""
+def _rodata_range(library: mmap.mmap) -> tuple[int, int]:
+    """Returns the start and end offsets of the .rodata section of a 64-bit ELF file.
+
+    That section holds the string constants, and searching the whole file would be slow.
+    """
+    # Read e_shoff, e_shentsize, e_shnum and e_shstrndx from the file header. Then read sh_name,
+    # sh_offset and sh_size from each section header.
     table, entry_bytes, count, names_entry = struct.unpack_from("<Q10x3H", library, 0x28)
     sections = [
         struct.unpack_from("<I20x2Q", library, table + i * entry_bytes) for i in range(count)
@@ -20,10 +28,10 @@ def _constants(library: mmap.mmap) -> tuple[int, int]:
 
 
 def wanted_by(jaxlib: Path) -> set[str]:
-    """Empty for a jaxlib that has no MPI option."""
+    """Returns the symbols that the jaxlib in this folder needs, which is none if it lacks MPI."""
     path = jaxlib / "libjax_common.so"
     if not path.exists():
         return set()
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library:
-        names = re.compile(rb"MPIX?ABI_\w+(?=\0)").findall(library, *_constants(library))
+        names = re.compile(rb"MPIX?ABI_\w+(?=\0)").findall(library, *_rodata_range(library))
     return {name.decode() for name in names}

@@ -1,4 +1,8 @@
-"""Makes the ranks the processes of ``jax.distributed``, with XLA's collectives in our hands."""
+"""Runs sharded JAX programs on the MPI ranks, for ``mpijax-run`` and ``MPIJAX_SHARDING=1``.
+
+Each rank becomes one process of ``jax.distributed``, and the collectives that XLA generates for the
+CPU run on mpijax's transports.
+"""
 
 import os
 import re
@@ -21,8 +25,9 @@ from . import bridge_library, coordinator, replica_groups
 
 
 def check() -> None:
-    if bridge_library.fault:
-        raise ImportError(f"mpijax: {bridge_library.fault}")
+    """Raises if this process cannot run a sharded program."""
+    if bridge_library.load_error:
+        raise ImportError(f"mpijax: {bridge_library.load_error}")
     if backends_are_initialized() or jax.distributed.is_initialized():
         raise RuntimeError("mpijax: with MPIJAX_SHARDING=1, call mpijax.init() before JAX starts")
     _check_one_device()
@@ -40,6 +45,11 @@ def _check_one_device() -> None:
 
 
 def _check_initialize(arguments: dict[str, Any]) -> None:
+    """Handles the program's own call of ``jax.distributed.initialize``, given its arguments.
+
+    mpijax has already initialized ``jax.distributed``, so the arguments only have to agree with the
+    ranks. ``local_device_ids`` still selects the GPUs.
+    """
     for name, value in {"num_processes": world().size, "process_id": world().rank}.items():
         if arguments.get(name) not in (None, value):
             raise ValueError(
@@ -51,11 +61,16 @@ def _check_initialize(arguments: dict[str, Any]) -> None:
 
 
 class Sharding:
-    """Making one is collective."""
+    """Sets up ``jax.distributed`` on all ranks, and shuts it down at exit.
+
+    The constructor is collective over the world, and must run before JAX starts its back ends. At
+    exit, ``detach`` must run before JAX's exit handlers, and ``end`` after all exit handlers.
+    """
 
     def __init__(self) -> None:
         self._comm = Comm(world())
-        self._comm._is_recoverable = False  # jax.distributed is not
+        # recover() skips this communicator, because jax.distributed cannot recover from a failure.
+        self._comm._is_recoverable = False
         self._disconnect: Callable[[], None] | None = None
         bridge_library.connect(_native.open_xla_bridge(self._comm._id))
         if cuda.is_expected():
@@ -68,16 +83,22 @@ class Sharding:
         queue.sharded_marker = replica_groups.marker
 
     def _prepare_cpu(self) -> None:
-        """The program may have chosen Gloo or more devices since the import."""
+        """Selects the bridge's collectives just before JAX starts its CPU back end.
+
+        The program may have chosen Gloo or more devices since the import, so this cannot happen
+        earlier.
+        """
         _check_one_device()
         jax.config.update("jax_cpu_collectives_implementation", "mpi")
         if not _native.xla_bridge_is_started() and not self._disconnect:
-            # JAX is about to wait for all processes, where the watchdog would not see it.
+            # JAX is about to wait for all processes in a way that the watchdog cannot see. Wait in
+            # a barrier first, so that a missing rank is reported.
             _native.checked_barrier(self._comm._id, "the start of JAX", call_sites.caller())
 
     def _connect(self) -> None:
         address, bound = coordinator.choose(self._comm)
-        # That service swallows SIGTERM, so it is left to a program that calls initialize() itself.
+        # JAX's preemption service catches SIGTERM, and the process then keeps running. Turn the
+        # service off, unless the program calls jax.distributed.initialize() itself.
         preemption = jax.config.values["jax_enable_preemption_service"]
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
@@ -90,7 +111,11 @@ class Sharding:
         jax.config.update("jax_enable_preemption_service", preemption)
 
     def detach(self) -> None:
-        """Before JAX's exit handlers, in which a rank that has failed would wait for the others."""
+        """Takes the connection to the coordinator away from JAX, before JAX's exit handlers run.
+
+        JAX's handler would close the connection, which waits for all processes. A rank that has
+        failed must not wait there.
+        """
         queue.sharded_marker = None
         replica_groups.forget()
         self._disconnect = self._disconnect or distributed.take_connection()
