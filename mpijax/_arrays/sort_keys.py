@@ -1,6 +1,6 @@
 """Maps real numbers to unsigned integers that have the same order, and back.
 
-With such keys, a quantile can be found by searching over bits rather than by sorting all data.
+Quantiles and extremes use the keys to compare and sort all real dtypes in the same way.
 """
 
 from typing import Any
