@@ -1,15 +1,19 @@
-"""The work that is timed. Each case gives a runner for each implementation that is installed."""
+"""The single calls that run.py times.
+
+Each group in ``GROUPS`` yields cases. A case is a name, and a runner for each implementation that
+is installed. mpijax's runner comes first.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import baselines
 import jax
 import jax.numpy as jnp
 import numpy as np
-import peers
+from baselines import mpi4jax
 from mpi4py import MPI
-from peers import mpi4jax
 from timing import WORLD, Runner, compare, compiled_loop, from_python
 from units import name_size
 
@@ -29,12 +33,13 @@ def payload(size: int, dtype: Any = np.float32) -> np.ndarray:
 
 
 def pair(runner: Callable[..., Runner], ours: Any, theirs: Any, *state: Any) -> Runners:
+    """Makes a runner from mpijax's function, and from mpi4jax's if mpi4jax is installed."""
     bodies = {"mpijax": ours, "mpi4jax": theirs} if mpi4jax else {"mpijax": ours}
     return {name: runner(body, *state) for name, body in bodies.items()}
 
 
 def loops(ours: Any, theirs: Any, state: Any) -> Runners:
-    """Every iteration rewrites the buffers, as a real program does."""
+    """Makes compiled loops in which every iteration rewrites the buffers, as real programs do."""
 
     def rewriting(call: Any) -> Any:
         return lambda x: jax.tree.map(lambda leaf: leaf * (1 / SIZE), call(x))
@@ -42,18 +47,24 @@ def loops(ours: Any, theirs: Any, state: Any) -> Runners:
     return pair(compiled_loop, rewriting(ours), rewriting(theirs), state)
 
 
-def their_sum(x: Any) -> Any:
+def mpi4jax_sum(x: Any) -> Any:
     return mpi4jax.allreduce(x, MPI.SUM)
 
 
 def allreduce() -> Cases:
     for size in SIZES:
         x = payload(size)
-        yield name_size(size), loops(mpijax.allreduce, their_sum, x) | peers.others(x)
+        yield (
+            name_size(size),
+            loops(mpijax.allreduce, mpi4jax_sum, x) | baselines.allreduce_runners(x),
+        )
 
 
 def kernels() -> Cases:
-    """Against our own float32 sum of as many bytes. Only the call is timed."""
+    """Compares other reduction kernels with mpijax's float32 sum of the same number of bytes.
+
+    The loops do not rewrite their buffers, so only the call is timed.
+    """
     for size in (2**16, 2**20, 2**24):
         for op, dtype in (("sum", np.complex128), ("max", np.float32)):
             ours = compiled_loop(
@@ -67,17 +78,18 @@ def kernels() -> Cases:
 
 
 def fused() -> Cases:
+    """Compares work that is one call in mpijax with the several calls that mpi4jax needs."""
     leaves = [payload(2**10)] * 100
-    yield "100 leaves of 1 KiB", loops(mpijax.allreduce, lambda x: [*map(their_sum, x)], leaves)
+    yield "100 leaves of 1 KiB", loops(mpijax.allreduce, lambda x: [*map(mpi4jax_sum, x)], leaves)
 
-    def their_logsumexp(x: Any) -> Any:
+    def mpi4jax_logsumexp(x: Any) -> Any:
         top = mpi4jax.allreduce(x.max(), MPI.MAX)
-        return top + jnp.log(their_sum(jnp.exp(x - top).sum()))
+        return top + jnp.log(mpi4jax_sum(jnp.exp(x - top).sum()))
 
     x = np.linspace(0, 1, 64, dtype=np.float32)
     yield (
         "logsumexp of 64",
-        loops(lambda x: x - mpijax.logsumexp(x), lambda x: x - their_logsumexp(x), x),
+        loops(lambda x: x - mpijax.logsumexp(x), lambda x: x - mpi4jax_logsumexp(x), x),
     )
 
 
@@ -86,9 +98,11 @@ def _on_rows(size: int) -> np.ndarray:
 
 
 def _spread(row: Any) -> Any:
+    """Repeats a row for each rank, so that a reduce_scatter can be the body of a loop."""
     return jnp.broadcast_to(row, (SIZE, *row.shape))
 
 
+# Each entry has mpijax's call, mpi4jax's call, and a function that makes an operand from a size.
 OPERATIONS = {
     "bcast": (mpijax.bcast, lambda x: mpi4jax.bcast(x, 0), payload),
     "allgather": (
@@ -99,7 +113,7 @@ OPERATIONS = {
     "alltoall": (mpijax.alltoall, lambda x: mpi4jax.alltoall(x), _on_rows),
     "reduce_scatter": (
         lambda x: _spread(mpijax.reduce_scatter(x)),
-        lambda x: _spread(their_sum(x)[RANK]),
+        lambda x: _spread(mpi4jax_sum(x)[RANK]),
         _on_rows,
     ),
     "shift": (mpijax.shift, lambda x: mpi4jax.sendrecv(x, x, **RING), payload),
@@ -108,7 +122,7 @@ OPERATIONS = {
         lambda x: mpi4jax.sendrecv(x, x, **RING),
         payload,
     ),
-    "allreduce": (mpijax.allreduce, their_sum, payload),
+    "allreduce": (mpijax.allreduce, mpi4jax_sum, payload),
     "max": (lambda x: mpijax.allreduce(x, "max"), lambda x: mpi4jax.allreduce(x, MPI.MAX), payload),
     "reduce": (mpijax.reduce, lambda x: mpi4jax.reduce(x, MPI.SUM, 0), payload),
     "scan": (mpijax.scan, lambda x: mpi4jax.scan(x, MPI.SUM), payload),
@@ -128,7 +142,7 @@ def without_shm(name: str) -> Cases:
 
 
 def overlap() -> Cases:
-    """32 MiB, and matrix products that take as long as its transfer."""
+    """Overlaps a transfer of 32 MiB with matrix products that take as long as the transfer."""
     x, matrix = payload(2**25), np.full((256, 256), 1 / 256, np.float32)
 
     def compute(products: int, m: Any) -> Any:
@@ -161,7 +175,7 @@ def overlap() -> Cases:
 
 
 def through_the_host() -> Cases:
-    """For a GPU: beside a copy to the host, mpi4py's allreduce, and a copy back."""
+    """Compares an allreduce on a GPU with a copy to the host, mpi4py, and a copy back."""
 
     def by_hand(x: Any) -> Any:
         on_host = np.array(x)
@@ -195,7 +209,7 @@ def profiled() -> Cases:
             runner(repeats)
 
     for size in (8, 2**16):
-        runner = loops(mpijax.allreduce, their_sum, payload(size))["mpijax"]
+        runner = loops(mpijax.allreduce, mpi4jax_sum, payload(size))["mpijax"]
         yield (
             f"an allreduce of {name_size(size)}",
             {
@@ -206,11 +220,15 @@ def profiled() -> Cases:
 
 
 def python() -> Cases:
+    """Times single calls from Python, in which dispatch takes most of the time."""
     x = jnp.ones(2, np.float32)
-    yield "one jitted call", pair(from_python, mpijax.jit(mpijax.allreduce), jax.jit(their_sum), x)
+    yield (
+        "one jitted call",
+        pair(from_python, mpijax.jit(mpijax.allreduce), jax.jit(mpi4jax_sum), x),
+    )
     ours = {"mpijax": mpijax.jit(mpijax.allreduce), "mpijax in jax.jit": jax.jit(mpijax.allreduce)}
     yield "mpijax.jit against jax.jit", {name: from_python(f, x) for name, f in ours.items()}
-    yield "one eager call", pair(from_python, mpijax.allreduce, their_sum, x)
+    yield "one eager call", pair(from_python, mpijax.allreduce, mpi4jax_sum, x)
 
 
 def compiling() -> Cases:
@@ -220,7 +238,7 @@ def compiling() -> Cases:
     leaves = [payload(4 * (1 + i % 7)) for i in range(1000)]
     steps = (
         functools.partial(compile_step, f)
-        for f in (mpijax.allreduce, lambda x: [*map(their_sum, x)])
+        for f in (mpijax.allreduce, lambda x: [*map(mpi4jax_sum, x)])
     )
     yield "1,000 leaves", pair(from_python, *steps, leaves)
 

@@ -1,6 +1,7 @@
-"""Counts what crosses between two simulated nodes, with two levels and with flat MPI.
+"""Counts the traffic between two simulated nodes, with two levels and with flat MPI.
 
-MPICH sends between its "cliques" through TCP, here on loopback, whose counters are read:
+MPICH can divide the ranks of one machine into "cliques", which communicate through TCP like nodes.
+This script reads the counters of the loopback interface, which carries that traffic:
 
     export MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo
     mpiexec -n 4 python benchmarks/crossing.py
@@ -29,6 +30,7 @@ CALLS: dict[str, Callable[[], Any]] = {
 
 
 def loopback() -> np.ndarray:
+    """Returns the packets and bytes that the loopback interface has sent so far."""
     counters = Path("/sys/class/net/lo/statistics")
     return np.array([int((counters / name).read_text()) for name in ("tx_packets", "tx_bytes")])
 

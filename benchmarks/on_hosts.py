@@ -1,8 +1,8 @@
-"""Runs run.py on two test hosts of this machine, joined by a link of limited speed.
+"""Runs run.py in two network namespaces of this machine, connected by a link of limited speed.
 
     python benchmarks/on_hosts.py --rate 1gbit --only overlap
 
-It needs root, iproute2 and MPICH. Other options go to run.py.
+This needs root, iproute2 and MPICH. Options other than --rate and --ranks are passed to run.py.
 """
 
 import argparse
@@ -19,10 +19,10 @@ def main() -> None:
     from harness.hosts import two_hosts
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rate", default="1gbit", help="as tc takes it")
-    parser.add_argument("--ranks", type=int, default=2, help="half on each host")
+    parser.add_argument("--rate", default="1gbit", help="the link's speed, in the units of tc")
+    parser.add_argument("--ranks", type=int, default=2, help="half of them run on each host")
     args, others = parser.parse_known_args()
-    # Each host would number the cores from zero, so the ranks are bound here.
+    # mpiexec would bind the first rank of both hosts to the same core, so taskset binds the ranks.
     cores = " ".join(map(str, sorted(os.sched_getaffinity(0))))
     bound = f'c=({cores}); exec taskset -c ${{c[PMI_RANK % ${{#c[@]}}]}} "$@"'
     with two_hosts() as hosts:

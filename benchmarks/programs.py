@@ -1,4 +1,7 @@
-"""Whole programs, beside the same on mpi4jax. Each is first checked against one process."""
+"""The whole programs that run.py times, on mpijax and on mpi4jax.
+
+Each program's result is checked before the program is timed.
+"""
 
 import functools
 import runpy
@@ -10,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import RANK, RING, SIZE, Cases, Runners, pair, their_sum
+from baselines import mpi4jax
+from cases import RANK, RING, SIZE, Cases, Runners, mpi4jax_sum, pair
 from jax import Array, lax
-from peers import mpi4jax
 from timing import WORLD, compiled_loop
 
 import mpijax
@@ -28,7 +31,8 @@ def grid() -> mpijax.Grid:
     return mpijax.Grid((WORLD.size, 1), periodic=True)
 
 
-def their_exchange(u: Array) -> Array:
+def mpi4jax_exchange(u: Array) -> Array:
+    """Fills the ghost cells of a periodic block with mpi4jax. Only the first axis is split."""
     above = mpi4jax.sendrecv(u[-2], u[0], **RING)
     below = mpi4jax.sendrecv(u[1], u[-1], **BACK)
     u = u.at[0].set(above).at[-1].set(below)
@@ -41,7 +45,7 @@ def laplacian(exchange: Function, u: Array) -> Array:
 
 
 def wrap(u: Array) -> Array:
-    """The exchange of a process that holds the whole torus."""
+    """Fills the ghost cells of a process that holds the whole periodic grid."""
     u = u.at[0].set(u[-2]).at[-1].set(u[1])
     return u.at[:, 0].set(u[:, -2]).at[:, -1].set(u[:, 1])
 
@@ -53,13 +57,15 @@ def block(cells: int, rank: int = RANK) -> np.ndarray:
 def halos() -> Cases:
     for cells in (34, 2050):
         fields = [block(cells)] * 3
-        bodies = grid().exchange, lambda x: [*map(their_exchange, x)]
+        bodies = grid().exchange, lambda x: [*map(mpi4jax_exchange, x)]
         if mpi4jax:
             np.testing.assert_array_equal(*(jax.device_get(jax.jit(f)(fields)) for f in bodies))
         yield f"three fields of {cells} × {cells}", pair(compiled_loop, *bodies, fields)
 
 
 def plain_cg(total: Function, operator: Function, b: Array) -> Array:
+    """Runs textbook conjugate gradients. ``total`` sums a scalar over the ranks."""
+
     def step(_: Any, state: Any) -> Any:
         x, r, p, square = state
         image = operator(p)
@@ -79,7 +85,7 @@ def our_cg(operator: Function, b: Array) -> Array:
 
 
 def heat_descent(exchange: Function, _: Any, guess: Array) -> Array:
-    """A step of examples/heat_inverse.py: the gradient of a misfit after 20 steps in time."""
+    """Takes a step as in examples/heat_inverse.py: the gradient of a misfit after 20 time steps."""
 
     def step(u: Array, _: None) -> tuple[Array, None]:
         p = exchange(jnp.pad(u, 1))
@@ -93,7 +99,7 @@ def heat_descent(exchange: Function, _: Any, guess: Array) -> Array:
 
 
 def poisson_descent(exchange: Function, cg: Any, charge: Array) -> Array:
-    """As in examples/poisson.py: a solve, and another for its gradient."""
+    """Takes a step as in examples/poisson.py: one solve, and a second solve for the gradient."""
 
     def energy(charge: Array) -> Array:
         return jnp.sum(jnp.cos(cg(lambda u: laplacian(exchange, u) + 0.01 * u, charge)))
@@ -102,18 +108,22 @@ def poisson_descent(exchange: Function, cg: Any, charge: Array) -> Array:
 
 
 def checked(bodies: dict[str, Function], state: Array, expected: Array) -> Runners:
+    """Checks that each body maps ``state`` to ``expected``, and returns a runner for each body."""
     for body in bodies.values():
         np.testing.assert_allclose(jax.jit(body)(state) - state, expected - state, atol=1e-9)
     return {name: compiled_loop(body, state) for name, body in bodies.items()}
 
 
 def solvers() -> Cases:
-    """What a rank's block takes without any messages tells the share of communication."""
+    """Yields the heat and Poisson programs at three block sizes.
+
+    Each case also runs one rank's block without messages, which shows the share of communication.
+    """
     for name, program in [("heat", heat_descent), ("Poisson", poisson_descent)]:
         alone = functools.partial(program, wrap, functools.partial(plain_cg, lambda x: x))
         for cells in (16, 32, 64):
             theirs = functools.partial(
-                program, their_exchange, functools.partial(plain_cg, their_sum)
+                program, mpi4jax_exchange, functools.partial(plain_cg, mpi4jax_sum)
             )
             whole = jax.jit(alone)(np.concatenate([block(cells, rank) for rank in range(SIZE)]))
             runners = checked(
@@ -130,7 +140,7 @@ def solvers() -> Cases:
 
 
 def vmc() -> Cases:
-    """The example's step, and the same with its normal equations summed by mpi4jax."""
+    """Compares a step of examples/vmc_ising.py with the same step written with mpi4jax."""
     path = Path(__file__).parents[1] / "examples" / "vmc_ising.py"
     example = types.SimpleNamespace(**runpy.run_path(str(path)))
     key, spins = jax.random.key(0), example.SPINS
@@ -149,11 +159,11 @@ def vmc() -> Cases:
         update = jax.scipy.linalg.solve(metric, total(b @ a.conj()), assume_a="pos")
         return params - example.STEP_SIZE * update
 
-    everyones = np.concatenate(WORLD.allgather(np.asarray(sample(params))))
+    all_samples = np.concatenate(WORLD.allgather(np.asarray(sample(params))))
     bodies = pair(
         lambda body: body,
         lambda params: example.step(params, chains, key, "sr", 16)[0],
-        lambda params: by_hand(their_sum, len(everyones), params, sample(params)),
+        lambda params: by_hand(mpi4jax_sum, len(all_samples), params, sample(params)),
     )
-    expected = by_hand(lambda x: x, len(everyones), params, everyones)
+    expected = by_hand(lambda x: x, len(all_samples), params, all_samples)
     yield "one step of the example", checked(bodies, params, expected)

@@ -1,8 +1,8 @@
-"""Times mpijax beside mpi4jax, JAX's psum over Gloo, mpi4py and the floor.
+"""Times mpijax's calls, and compares with mpi4jax, JAX's psum over Gloo, and mpi4py.
 
     mpiexec -n 2 --bind-to core python benchmarks/run.py
 
-It writes results.md and results.png. mpi4jax is left out if it is not installed.
+The script writes results.md and results.png to --output. It skips mpi4jax if that is not installed.
 """
 
 import argparse
@@ -10,9 +10,9 @@ import importlib.util
 import statistics
 from pathlib import Path
 
+import baselines
 import cases
 import jax
-import peers
 import programs
 from mpi4py import MPI
 from timing import WORLD, compare, cpu_ticks
@@ -25,6 +25,7 @@ Times = dict[str, dict[str, float]]  # seconds, by case and implementation
 
 
 def rows(group: str, results: Times) -> list[str]:
+    """Formats one group's results as rows of a Markdown table."""
     lines = []
     for case, times in results.items():
         ours, *others = times.items()
@@ -63,7 +64,7 @@ def main() -> None:
     mpijax.use_local_gpu()
     jax.config.update("jax_enable_x64", True)
     if "allreduce" in args.only and not args.no_gloo and WORLD.size > 1:
-        peers.start_gloo()
+        baselines.start_gloo()
     library, version = MPI.get_vendor()
     title = f"{WORLD.size} ranks, {library} {'.'.join(map(str, version))}, jax {jax.__version__}"
     lines = [f"{title}, {jax.default_backend()}, {mpijax.world().transport}", ""]

@@ -1,7 +1,9 @@
-"""Measures every public function that takes data at n and 10n samples a rank, and flags whatever
-grows faster than its job.
+"""Checks how the cost of every public function that takes data grows with the number of samples.
 
-mpiexec -n 2 --bind-to core python benchmarks/scaling.py [--samples N] [--only NAME ...]
+Each function is measured with n and 10n samples per rank, and is flagged if its compile time, run
+time or memory grows faster than expected.
+
+    mpiexec -n 2 --bind-to core python benchmarks/scaling.py [--samples N] [--only NAME ...]
 """
 
 import argparse
@@ -41,12 +43,12 @@ def chains(x: Array) -> Array:
     return x.reshape(100, -1)
 
 
-def whole(module: Any, names: str) -> dict[str, Callable[[Array], Any]]:
+def by_name(module: Any, names: str) -> dict[str, Callable[[Array], Any]]:
     return {name: getattr(module, name) for name in names.split()}
 
 
 CASES: dict[str, Callable[[Array], Any]] = {
-    **whole(mpijax, "allreduce reduce bcast allgather gather scan shift replicated"),
+    **by_name(mpijax, "allreduce reduce bcast allgather gather scan shift replicated"),
     "assert_replicated": lambda x: mpijax.assert_replicated(abs(x) >= 0),
     "scatter": lambda x: mpijax.scatter(x.reshape(SIZE, -1)),
     "reduce_scatter": lambda x: mpijax.reduce_scatter(x.reshape(SIZE, -1)),
@@ -62,8 +64,8 @@ CASES: dict[str, Callable[[Array], Any]] = {
     ),
     "iallreduce": lambda x: mpijax.iallreduce(x).wait(),
     "grad value_and_grad": mpijax.grad(lambda x: (x * x).sum(), replicated=True),
-    **whole(mpijax, "sum mean var std prod max min any all argmax argmin"),
-    **whole(mpijax, "logsumexp logmeanexp softmax log_softmax"),
+    **by_name(mpijax, "sum mean var std prod max min any all argmax argmin"),
+    **by_name(mpijax, "logsumexp logmeanexp softmax log_softmax"),
     "sum (exact)": lambda x: mpijax.sum(x, exact=True),
     "repartition": lambda x: mpijax.repartition(x, [len(x)] * SIZE, [len(x)] * SIZE),
     "average": lambda x: mpijax.average(x, weights=abs(x)),
@@ -93,6 +95,7 @@ CASES: dict[str, Callable[[Array], Any]] = {
 
 
 def unmeasured() -> list[str]:
+    """Returns the public functions that take data but have no entry in ``CASES``."""
     measured = {word for name in CASES for word in name.split()}
     public = [(name, getattr(m, name)) for m in (mpijax, linalg, stats) for name in m.__all__]
     functions = {name for name, value in public if callable(value) and name.islower()}
@@ -100,11 +103,11 @@ def unmeasured() -> list[str]:
 
 
 class Cost(NamedTuple):
-    """The largest over the ranks."""
+    """The cost of one function. Each field is the maximum over the ranks."""
 
     first: float  # the CPU seconds that a first call spends on tracing and compiling
     run: float  # seconds
-    memory: float  # bytes of scratch and results that XLA holds
+    memory: float  # the bytes that XLA allocates for temporaries and results
 
     @staticmethod
     def of(function: Callable[[Array], Any], samples: int) -> "Cost":
@@ -123,9 +126,13 @@ class Cost(NamedTuple):
         return Cost(*np.max(WORLD.allgather(own), 0))
 
 
-def faults(small: Cost, large: Cost) -> list[str]:
-    """Compiling should not grow, and memory only tenfold. Run time may also gain a logarithm, and
-    lose the cache. The constants are what noise and fixed buffers can add."""
+def flags(small: Cost, large: Cost) -> list[str]:
+    """Returns the fields that grew too much when the number of samples grew tenfold.
+
+    Compile time should not grow, and memory should grow at most tenfold. Run time may grow more,
+    because of logarithmic factors and cache misses. The added constants allow for noise and for
+    buffers of fixed size.
+    """
     limits = Cost(1.5 * small.first + 0.3, 40 * small.run + 1e-3, 11 * small.memory + 2**20)
     return [name for name, a, b in zip(Cost._fields, large, limits, strict=True) if a > b]
 
@@ -137,12 +144,12 @@ def show(*cells: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=100_000, help="n")
+    parser.add_argument("--samples", type=int, default=100_000, help="n, the samples per rank")
     parser.add_argument("--only", nargs="+", help="names of functions")
     options = parser.parse_args()
     step = math.lcm(100, SIZE)
     sizes = [-(-options.samples // step) * step * factor for factor in (1, 10)]
-    Cost.of(mpijax.allreduce, step)  # warms JAX up
+    Cost.of(mpijax.allreduce, step)  # This keeps JAX's start-up out of the first case.
     show(
         f"{sizes[0]:,} → {sizes[1]:,}", "First call", "Run per sample", "Memory per sample", "Flags"
     )
@@ -155,7 +162,7 @@ def main() -> None:
             (duration(cost.first), f"{cost.run / n * 1e9:.1f} ns", f"{cost.memory / n:.0f} B")
             for cost, n in zip(costs, sizes, strict=True)
         ]
-        show(name, *map(" → ".join, zip(*cells, strict=True)), ", ".join(faults(*costs)))
+        show(name, *map(" → ".join, zip(*cells, strict=True)), ", ".join(flags(*costs)))
     for name in unmeasured():
         show(name, "", "", "", "has no case here")
 

@@ -1,4 +1,4 @@
-"""Times several implementations of the same work, interleaved, so that noise hits all alike."""
+"""Times several implementations of the same work in turn, so that noise affects all equally."""
 
 import statistics
 import time
@@ -11,12 +11,12 @@ from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
 
-# Does the work the given number of times, and returns when it is done.
+# A runner does its work the given number of times, and returns when the work has finished.
 Runner = Callable[[int], Any]
 
 
 def compiled_loop(body: Callable[[Any], Any], state: Any) -> Runner:
-    """Repeats ``body`` inside one jitted loop, on donated buffers."""
+    """Returns a runner that repeats ``body`` inside one jitted loop, on donated buffers."""
 
     def loop(state: Any, repeats: int) -> Any:
         return jax.lax.fori_loop(0, repeats, lambda _, carry: body(carry), state)
@@ -31,6 +31,8 @@ def compiled_loop(body: Callable[[Any], Any], state: Any) -> Runner:
 
 
 def from_python(function: Callable[[Any], Any], argument: Any) -> Runner:
+    """Returns a runner that calls ``function`` in a Python loop, so that dispatch is timed too."""
+
     def run(repeats: int) -> None:
         for _ in range(repeats):
             result = function(argument)
@@ -47,8 +49,12 @@ def _seconds(runner: Runner, repeats: int) -> float:
 
 
 def _samples(runner: Runner, seconds: float) -> Iterator[float]:
-    """Seconds per repeat. Any run that is too short is made longer, so one stall fixes no count."""
-    _seconds(runner, 1)  # compiles
+    """Yields the seconds per repeat, from runs that take at least half of ``seconds``.
+
+    The number of repeats grows after every run that is too short. A single calibration would leave
+    the number too low if that one run had stalled.
+    """
+    _seconds(runner, 1)  # The first run compiles.
     repeats = 1
     while True:
         if (taken := _seconds(runner, repeats)) < seconds / 2:
@@ -58,7 +64,7 @@ def _samples(runner: Runner, seconds: float) -> Iterator[float]:
 
 
 def cpu_ticks() -> tuple[int, int]:
-    """The ticks that a hypervisor has taken from this machine, and all ticks."""
+    """Returns the CPU ticks that the hypervisor has taken from this machine, and all ticks."""
     ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
     return ticks[7], sum(ticks)
 
@@ -69,7 +75,10 @@ def compare(
     seconds: float = 0.04,
     prepare: Callable[[str], Any] = lambda name: None,
 ) -> dict[str, float]:
-    """For each runner, the median over the rounds of the slowest rank's seconds per repeat."""
+    """Returns each runner's seconds per repeat on the slowest rank, as a median over the rounds.
+
+    ``prepare`` is called with a runner's name before each of that runner's turns.
+    """
     samples = {name: _samples(runner, seconds) for name, runner in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):

@@ -1,4 +1,4 @@
-"""Sizes and times as the tables show them."""
+"""Formats sizes and times for the benchmarks' tables."""
 
 
 def name_size(size: int) -> str:

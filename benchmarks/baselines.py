@@ -1,4 +1,4 @@
-"""What else could do an allreduce, and the floor under all of them."""
+"""The baselines for an allreduce: mpi4jax, Gloo, mpi4py, and the hardware's lower bound."""
 
 import ctypes
 import functools
@@ -23,6 +23,7 @@ except ImportError:
 
 ONE_HOST = len(set(WORLD.allgather(socket.gethostname()))) == 1
 
+# Two ranks take turns to increment a counter in shared memory.
 _PING_PONG = """
 void play(long* line, long rank, long* turn, long rounds) {
   for (long end = *turn + 2 * rounds; *turn < end; *turn += 2) {
@@ -34,7 +35,7 @@ void play(long* line, long rank, long* turn, long rounds) {
 
 
 def start_gloo() -> None:
-    """Joins the ranks as JAX's own distributed processes. It must come before any computation."""
+    """Starts ``jax.distributed`` on the ranks. Call this before any JAX computation."""
     host = "127.0.0.1" if ONE_HOST else socket.gethostname()
     with socket.create_server((host, 0)) as free:
         address = WORLD.bcast(f"{host}:{free.getsockname()[1]}")
@@ -79,7 +80,8 @@ def _mpi4py(x: np.ndarray) -> Runner:
 
 
 def _memcpy(x: np.ndarray) -> Runner:
-    # Whole pages: some processors copy slowly between addresses that are nearly a page apart.
+    # Both buffers start on a page boundary, because some processors copy slowly between addresses
+    # that are nearly a page apart.
     source, target = (memoryview(mmap.mmap(-1, x.nbytes, flags=mmap.MAP_PRIVATE)) for _ in range(2))
     source[:] = x.tobytes()
 
@@ -92,7 +94,7 @@ def _memcpy(x: np.ndarray) -> Runner:
 
 @functools.cache
 def _round_trip() -> Runner:
-    """A cache line's way from rank 0 to rank 1 and back."""
+    """Returns a runner that passes a cache line from rank 0 to rank 1 and back."""
     with tempfile.TemporaryDirectory() as own:
         folder = WORLD.bcast(own)
         if WORLD.rank == 0:
@@ -111,7 +113,11 @@ def _round_trip() -> Runner:
     )
 
 
-def others(x: np.ndarray) -> dict[str, Runner]:
+def allreduce_runners(x: np.ndarray) -> dict[str, Runner]:
+    """Returns the baselines for an allreduce of ``x``, other than mpi4jax.
+
+    The "floor" is a lower bound: a cache line's round trip up to 1 KiB, and one memcpy above that.
+    """
     runners = {"Gloo": _gloo(x)} if jax.process_count() > 1 else {}
     runners["mpi4py"] = _mpi4py(x.copy())
     if x.nbytes > 2**10:
