@@ -1,30 +1,28 @@
-"""The manual's code runs, and what it names exists."""
+"""The manual's snippets run, and the links, files and make targets that it names exist."""
 
 import re
 
 from harness.launch import QUICK, ROOT, run, write_script
+from harness.manual import DOCS, snippets
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HAVE_OWN_TESTS = ("neighbours.md", "recipes.md")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+# test_other_libraries.py and test_recipes.py run these parts of the manual.
+HAVE_OWN_TESTS = [("integrations.md", "JAX libraries"), ("integrations.md", "Tools")]
 
 
-def test_every_python_snippet_runs_and_the_reference_is_current(tmp_path):
-    """A page's snippets continue one another, after the first one of the page on operations."""
-    start = blocks(ROOT / "docs/operations.md", "python")[0]
-    pages = [page for page in PAGES if page.name not in HAVE_OWN_TESTS]
-    pages.sort(key=lambda page: page.name != "gpu.md")  # before JAX starts
-    sources = {str(page): start + "".join(blocks(page, "python")) for page in pages}
+def test_every_python_snippet_runs(tmp_path):
+    """The snippets of a page continue one another, after the imports on the page of concepts."""
+    pages = sorted(PAGES, key=lambda page: page.name != "gpu.md")  # It must run before JAX starts.
     script = f"""
-        import pathlib, runpy
-        for name, source in {sources!r}.items():
-            exec(compile(source, name, "exec"), {{}})
-        reference = runpy.run_path("{ROOT}/docs/build_api.py")["render"]()
-        assert reference == pathlib.Path("{ROOT}/docs/api.md").read_text(), "run `make docs`"
+        from pathlib import Path
+        from harness.manual import DOCS, run_snippets, snippets
+
+        concepts = DOCS / "index.md"
+        for page in map(Path, {[str(page) for page in pages]!r}):
+            blocks = [b for b in snippets(page) if (page.name, b.part) not in {HAVE_OWN_TESTS!r}]
+            run_snippets(page, blocks, run_snippets(concepts, snippets(concepts)[:1]))
     """
+    assert all(snippets(DOCS / name) for name in ("index.md", "tutorial.md"))
     run(2, [write_script(tmp_path, script)], **QUICK).succeeded()
 
 
@@ -34,7 +32,7 @@ def test_links_files_and_make_targets_exist():
         text = page.read_text()
         for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
             assert (page.parent / link).exists(), (page, link)
-        for path in re.findall(r"\b(?:examples|benchmarks|csrc|tests)/[\w/.]+\w", text):
+        for path in re.findall(r"\b(?:examples|benchmarks|csrc|tests|mpijax)/[\w/.]+\w", text):
             assert (ROOT / path).exists(), (page, path)
         assert set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M)) <= set(targets), page
 

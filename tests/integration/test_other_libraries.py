@@ -1,4 +1,4 @@
-"""The manual's recipes for other JAX libraries are right, and what it warns of is wrong."""
+"""The manual's examples for other JAX libraries work, and the mistakes it warns of are real."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,12 @@ from harness.jobs import on_ranks, shm
 from harness.manual import run_section, section_titles
 from harness.ranks import assert_close, assert_same_on_all_ranks, everyones, mpijax, own
 
-PAGE = "neighbours.md"
+PAGE, PART = "integrations.md", "JAX libraries"
 on_two_ranks = on_ranks(shm(2), limit=300)
 
 
 def check_gradient(grad, model):
+    """Compares two ways to take a gradient over all ranks with the gradient of one process."""
     x = everyones((5, 3))
 
     def spread(model):
@@ -52,7 +53,7 @@ def test_equinox():
 
 
 def drifted(page, tree):
-    """Whether the two ranks hold finite values that differ by more than rounding."""
+    """Returns whether the two ranks hold finite values that differ by more than rounding."""
     leaves = mpijax.allgather(jax.tree.leaves(tree))
     assert all(np.isfinite(leaf).all() for leaf in leaves)
     return not page.close([leaf[0] for leaf in leaves], [leaf[1] for leaf in leaves])
@@ -60,7 +61,7 @@ def drifted(page, tree):
 
 def test_every_section_has_a_test():
     tested = {name for name in globals() if name.endswith("_section")} - {"run_section"}
-    assert tested == {f"test_{title.lower()}_section" for title in section_titles(PAGE)}
+    assert tested == {f"test_{title.lower()}_section" for title in section_titles(PAGE, PART)}
 
 
 @on_two_ranks
@@ -75,8 +76,8 @@ def test_optax_section():
 def test_flax_section():
     page = run_section(PAGE, "Flax")
     nnx, x = page.nnx, page.x
-    unmarked = nnx.grad(lambda model: mpijax.mean((model(x)[:, 0] - page.y) ** 2))
-    assert drifted(page, nnx.jit(unmarked)(page.model))
+    without_replicated = nnx.grad(lambda model: mpijax.mean((model(x)[:, 0] - page.y) ** 2))
+    assert drifted(page, nnx.jit(without_replicated)(page.model))
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     assert not page.close(norm(x), jax.jit(page.normalise)(x))
     assert drifted(page, norm.mean[...])
@@ -91,14 +92,16 @@ def test_flax_section():
 @on_two_ranks
 def test_equinox_section():
     page = run_section(PAGE, "Equinox")
-    unmarked = page.gradient(lambda model: mpijax.mean((jax.vmap(model)(page.x) - page.y) ** 2))
-    assert drifted(page, unmarked)
+    without_replicated = page.gradient(
+        lambda model: mpijax.mean((jax.vmap(model)(page.x) - page.y) ** 2)
+    )
+    assert drifted(page, without_replicated)
 
 
 @on_two_ranks
 def test_diffrax_section():
     page = run_section(PAGE, "Diffrax")
-    # The same limit on both ranks, below what either needs, keeps their calls paired.
+    # Both ranks stop at max_steps before they finish, so they make the same number of calls.
     controller = page.diffrax.PIDController(rtol=1e-5, atol=1e-6)
     assert drifted(page, page.solve(1.0, controller, max_steps=8, throw=False).ts)
 
@@ -120,7 +123,7 @@ def test_lineax_section():
 @on_two_ranks
 def test_optimistix_section():
     page = run_section(PAGE, "Optimistix")
-    page.y = page.all_y.reshape(2, 4)[page.rank]  # unequal parts would be reported
+    page.y = page.all_y.reshape(2, 4)[page.rank]  # Unequal parts would be a mismatch.
 
     def energy(gain):
         return page.energy(gain, page.optx.ImplicitAdjoint())
@@ -136,10 +139,12 @@ def test_blackjax_section():
     assert_same_on_all_ranks(page.draws)
     assert len(np.unique(page.draws[:, 0])) > 10
 
-    def unmarked(w):
+    def without_replicated(w):
         return -(w @ w + mpijax.sum((page.x @ w - page.y) ** 2)) / 2
 
-    assert drifted(page, page.sample(page.blackjax.hmc(unmarked, 0.05, jnp.ones(3), 3), page.key))
+    assert drifted(
+        page, page.sample(page.blackjax.hmc(without_replicated, 0.05, jnp.ones(3), 3), page.key)
+    )
 
 
 @on_two_ranks

@@ -1,4 +1,4 @@
-"""The recipes work as the manual prints them."""
+"""The manual's examples for Orbax, ArviZ, notebooks and mpi-pytest work as printed."""
 
 import json
 import os
@@ -9,23 +9,22 @@ import sys
 import numpy as np
 import pytest
 from harness.jobs import on_ranks, shm
-from harness.launch import IS_OPEN_MPI, MPIEXEC, QUICK, ROOT, run, write_script
-from harness.manual import run_section, section_titles
+from harness.launch import IS_OPEN_MPI, MPIEXEC, QUICK, run, write_script
+from harness.manual import DOCS, code_blocks, run_section, section_titles
 from harness.ranks import assert_close, mpijax
 
-PAGE = "recipes.md"
+PAGE, PART = "integrations.md", "Tools"
 ORBAX, ARVIZ = "Checkpoints with Orbax", "Results for ArviZ"
 NOTEBOOKS, TESTING = "Notebooks", "Testing on several ranks"
 
 
 def blocks(title, language="python"):
-    text = (ROOT / "docs" / PAGE).read_text()
-    section = text.split(f"\n## {title}\n")[1].split("\n## ")[0]
-    return re.findall(rf"^```{language}\n(.*?)^```", section, re.S | re.M)
+    found = code_blocks(DOCS / PAGE)
+    return [block.code for block in found if (block.section, block.language) == (title, language)]
 
 
 def test_every_section_has_a_test():
-    assert section_titles(PAGE) == [ORBAX, ARVIZ, NOTEBOOKS, TESTING]
+    assert section_titles(PAGE, PART) == [ORBAX, ARVIZ, NOTEBOOKS, TESTING]
 
 
 def test_a_checkpoint_resumes_on_another_number_of_ranks(tmp_path):
@@ -54,11 +53,11 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(tmp_path):
 @on_ranks(shm(2), limit=120)
 def test_arviz_gets_unequal_chains_in_rank_order():
     page = run_section(PAGE, ARVIZ)
-    everyones = mpijax.gather_object(page.draws["theta"])
+    all_draws = mpijax.gather_object(page.draws["theta"])
     if mpijax.rank() == 0:
         theta = page.data.posterior["theta"]
         assert dict(theta.sizes) == {"chain": 5, "draw": 200, "school": 3}
-        assert_close(theta.values, np.concatenate(everyones))
+        assert_close(theta.values, np.concatenate(all_draws))
     else:
         assert not page.posterior["theta"].any()
 
@@ -73,7 +72,7 @@ def test_a_notebook_recovers_from_a_cell_that_fails_on_one_engine(tmp_path):
         import signal, sys
         from IPython.core.interactiveshell import InteractiveShell
 
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # the cluster stops at exit
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Exiting stops the cluster.
         shell = InteractiveShell.instance()
         *cells, stop = {blocks(NOTEBOOKS)!r}
         results = []
@@ -127,7 +126,7 @@ def pytest_runtest_logreport(report):
 
 def test_a_test_that_fails_on_one_rank_does_not_spoil_the_next(tmp_path):
     for block in blocks(TESTING):
-        (tmp_path / block.split()[1]).write_text(block)  # its first line names the file
+        (tmp_path / block.split()[1]).write_text(block)  # The first line names the file.
     (tmp_path / "test_failing.py").write_text(FAILING)
     (tmp_path / "pytest.ini").touch()
     (command,) = blocks(TESTING, "sh")
