@@ -36,6 +36,7 @@ theme:
   features: [content.code.copy, navigation.sections, search.highlight, toc.follow]
 
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
