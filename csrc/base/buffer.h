@@ -1,3 +1,4 @@
+// Helpers for allocating, copying and describing raw host memory.
 #pragma once
 
 #include <sys/mman.h>
@@ -13,13 +14,17 @@
 
 namespace mpijax {
 
-// Owned bytes, not initialised.
+// An owned, uninitialised array of bytes.
 using Buffer = std::unique_ptr<std::byte[]>;
 
+// Allocates an uninitialised buffer. Throws Error if there is not enough memory.
 inline Buffer allocate(std::size_t bytes) {
   Buffer buffer(new (std::nothrow) std::byte[bytes]);
-  if (!buffer) throw Error("there is no memory for a buffer of ", bytes, " bytes");
-  // Such a buffer is fresh from the kernel, and its page faults would take longer than filling it.
+  if (!buffer)
+    throw Error("there is no memory for a buffer of ", bytes,
+                " bytes; free some memory, or communicate smaller arrays");
+  // Ask for huge pages for a large buffer. Such a buffer is freshly mapped, and with normal pages
+  // its page faults would take longer than filling it.
   if (constexpr std::size_t kHugePage = 2 << 20; bytes >= 8 * kHugePage) {
     const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(buffer.get()) % kHugePage;
     madvise(buffer.get() + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
@@ -27,7 +32,7 @@ inline Buffer allocate(std::size_t bytes) {
   return buffer;
 }
 
-// memcpy, but defined for the null pointers of empty arrays.
+// Copies like memcpy, but also accepts the null pointers of empty arrays.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) {
   if (bytes != 0) std::memcpy(to, from, bytes);
 }
@@ -36,6 +41,7 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) {
   return (value + step - 1) / step * step;
 }
 
+// A contiguous range of bytes. A Span does not own its memory.
 struct Span {
   std::byte* data;
   std::size_t bytes;
@@ -47,7 +53,8 @@ inline std::size_t total_bytes(std::span<const Span> spans) {
   return total;
 }
 
-// Fills the spans from bytes that lie end to end, with a function like copy_bytes.
+// Copies consecutive bytes from `packed` into each span in order. `copy` has the signature of
+// copy_bytes.
 template <class Copy>
 void unpack(const std::byte* packed, std::span<const Span> spans, const Copy& copy) {
   for (const Span& span : spans) {

@@ -1,4 +1,4 @@
-// What a handler asks of a transport.
+// The description of a collective operation, which a handler fills in and a transport runs.
 #pragma once
 
 #include <cstddef>
@@ -25,55 +25,71 @@ enum class Kind {
   kShift,
 };
 
-// These work on one buffer, which counts as a single row. An allreduce may also have two.
+// Returns whether this kind of collective uses one buffer for input and output. That buffer counts
+// as a single row. An allreduce may also be given separate input and output buffers.
 constexpr bool in_place(Kind kind) { return kind <= Kind::kBcast; }
 
-// One array of a pytree, seen as rows of equal size.
+// The input and output buffers of one array of a pytree, each viewed as rows of `row_bytes` bytes.
 struct Leaf {
   const std::byte* in;
   std::byte* out;
   std::size_t row_bytes;
-  const Kernel* kernel = nullptr;  // for reductions
+  const Kernel* kernel = nullptr;  // The reduction to apply; null if data is only moved.
 };
 
+// A range of consecutive rows. The same range applies to every leaf.
 struct Rows {
   std::size_t first = 0;
   std::size_t count = 0;
 };
 
+// Stands for "no rank", like MPI_PROC_NULL.
 inline constexpr int kNobody = -1;
 
+// One collective operation on all leaves of a pytree. A Collective owns nothing: the caller keeps
+// the call, the spans, the device and the leaves' buffers alive until the operation has finished.
 struct Collective {
   Kind kind;
   const Call* call;
   std::span<const Leaf> leaves = {};
-  std::size_t in_rows = 1;   // rows of `in` that this rank reads
-  std::size_t out_rows = 1;  // rows of `out` that this rank writes
+  std::size_t in_rows = 1;   // The number of rows that this rank reads from `in`.
+  std::size_t out_rows = 1;  // The number of rows that this rank writes to `out`.
 
-  int root = 0;  // reduce leaves anything in `out` on the other ranks
+  // The root of a rooted collective. After a reduce, `out` is unspecified on the other ranks.
+  int root = 0;
 
-  bool exclusive = false;  // scan: leaves anything in `out` on the first rank
+  // The options of a scan. After an exclusive scan, `out` is unspecified on the scan's first rank.
+  bool exclusive = false;
   bool reverse = false;
 
-  // From allgather on: by peer, the rows of `in` that go there and the rows of `out` that it fills.
+  // For allgather, gather, scatter and alltoall, indexed by peer: the rows of `in` that are sent to
+  // that peer, and the rows of `out` that are received from that peer.
   std::span<const Rows> sent = {};
   std::span<const Rows> received = {};
-  // All ranks agree on these two, so they can choose the algorithm.
-  std::size_t longest = 1;  // the most rows that any rank sends to any rank
-  bool ragged = false;      // if not, all blocks have `longest` rows and lie in rank order
+  // `longest` is the largest number of rows that any rank sends to any rank. Unless `ragged` is
+  // set, every block has `longest` rows and the blocks lie in rank order. Both fields are the same
+  // on all ranks, so a transport may use them to choose its algorithm.
+  std::size_t longest = 1;
+  bool ragged = false;
 
-  int dest = kNobody;  // shift
+  // The peers of a shift.
+  int dest = kNobody;
   int source = kNobody;
 
-  const Device* device = nullptr;  // for the transports in gpu/
-  bool in_pieces = false;          // all ranks want a large one cut up, to bound the memory for it
+  // Where the arrays live. The transports in gpu/ use the device to copy them.
+  const Device* device = nullptr;
+  // Whether to split a large collective into pieces, which bounds its temporary memory. This field
+  // must be the same on all ranks.
+  bool in_pieces = false;
 
+  // Returns the size of one row, summed over the leaves.
   std::size_t row_bytes() const {
     std::size_t total = 0;
     for (const Leaf& leaf : leaves) total += leaf.row_bytes;
     return total;
   }
 
+  // Returns the same collective for other leaves.
   Collective with(std::span<const Leaf> other) const {
     Collective copy = *this;
     copy.leaves = other;

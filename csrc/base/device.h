@@ -1,3 +1,4 @@
+// An interface for copying arrays that live either on the host or on a GPU.
 #pragma once
 
 #include <cstddef>
@@ -7,11 +8,15 @@
 
 namespace mpijax {
 
-enum class Memory { kHost, kGpu };  // our own code may touch only the first
+// Where an array lives. Host code may dereference only kHost memory.
+enum class Memory { kHost, kGpu };
 
-// Where the arrays of one call live. This is the host; gpu/ derives a CUDA stream from it, on which
-// copies are only queued, so the host must not touch their memory before a wait. A copy with
-// memory that is not pinned blocks where nothing can stop it, so it must come after one too.
+// The device that holds the arrays of one call. This base class is the host, where copies finish at
+// once. gpu/ derives a class for a CUDA stream.
+//
+// On a stream, copies are only enqueued, so the host must call wait() before it touches their
+// memory. A copy to or from unpinned memory blocks inside CUDA, where the watchdog cannot interrupt
+// it, so such a copy must also come after a wait().
 class Device {
  public:
   explicit Device(Memory memory = Memory::kHost) : memory(memory) {}
@@ -35,9 +40,11 @@ class Device {
   }
   virtual void set_word(void* array, std::uint32_t word) const { copy_bytes(array, &word, 4); }
 
-  // For all that is queued, other ranks' parts included. It throws if the call is given up.
+  // Waits for all enqueued work, including collectives that depend on other ranks. Throws if the
+  // watchdog stops the call.
   virtual void wait() const {}
-  // For copies that were queued after a `wait`, whose memory must not go while they run.
+  // Waits for the copies that were enqueued after a wait(). Their memory must stay alive until
+  // then.
   virtual void finish_copies() const {}
 };
 

@@ -1,3 +1,4 @@
+// The exception types of the native code, and helpers for building and printing messages.
 #pragma once
 
 #include <cstdio>
@@ -7,6 +8,7 @@
 
 namespace mpijax {
 
+// Concatenates the parts, each formatted with operator<<.
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
@@ -14,19 +16,21 @@ std::string text(const Parts&... parts) {
   return out.str();
 }
 
-// One write, so that the lines of several ranks do not mingle.
+// Prints a line to stderr. The line is written at once, so that the output of several ranks does
+// not interleave.
 template <class... Parts>
 void say(const Parts&... parts) {
   std::fputs(text("mpijax: ", parts..., '\n').c_str(), stderr);
 }
 
-// A failure that may leave the ranks out of step, so the communicator refuses further use.
+// An error after which the ranks may no longer be at the same call. The communicator therefore
+// rejects further calls until mpijax.recover().
 struct Error : std::runtime_error {
   template <class... Parts>
   explicit Error(const Parts&... parts) : std::runtime_error(text(parts...)) {}
 };
 
-// A refusal that leaves the ranks in step.
+// An error that leaves the communicator usable, such as a rejected argument.
 struct RecoverableError : Error {
   using Error::Error;
 };

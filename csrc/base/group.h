@@ -1,3 +1,4 @@
+// An MPI handle and an MPI communicator, declared without mpi.h so that every layer can hold them.
 #pragma once
 
 #include <bit>
@@ -8,7 +9,8 @@
 namespace mpijax {
 namespace mpi {
 
-// MPICH's handles are ints and Open MPI's are pointers. An int is written to the low half.
+// An opaque MPI handle. MPICH's handles are ints and Open MPI's are pointers. When MPI writes an
+// int through a Handle*, the int must land in the low half of `bits`, which requires little endian.
 struct Handle {
   std::uint64_t bits = 0;
   bool operator==(const Handle&) const = default;
@@ -17,12 +19,13 @@ static_assert(std::endian::native == std::endian::little);
 
 }  // namespace mpi
 
-// An MPI communicator, and this process's place in it.
+// An MPI communicator with its size and this process's rank. A Group does not own the communicator.
 struct Group {
   mpi::Handle comm;
   int rank;
   int size;
 
+  // Returns 0, 1, ..., size - 1.
   std::vector<int> ranks() const {
     std::vector<int> all(size);
     std::iota(all.begin(), all.end(), 0);

@@ -1,3 +1,4 @@
+// The process-wide settings of the native code.
 #pragma once
 
 #include <climits>
@@ -6,7 +7,8 @@
 
 namespace mpijax {
 
-// The native copy of mpijax.config, which documents the fields. It changes only between calls.
+// The native copy of mpijax.config, which documents the fields. Python changes the settings only
+// between calls, so a call reads them without a lock.
 struct Settings {
   bool shm = true;
   std::string shm_dir = "/dev/shm";
@@ -21,13 +23,14 @@ struct Settings {
   std::string gpu_transport = "auto";
   std::size_t staging_bytes = 8 << 20;
 
+  // Whether a profile is being recorded. profile::set_scopes sets this field.
   bool is_profiling = false;
 
-  // Found at start-up.
-  int world_rank = -1;  // for messages; -1 until MPI has started
+  // The remaining fields are detected at start-up.
+  int world_rank = -1;  // Used in messages; -1 until MPI has started.
   std::string nccl_library;
-  int node = 0;                 // the same for ranks that see the same GPUs
-  bool oversubscribed = false;  // more ranks run here than there are cores for them
+  int node = 0;                 // Equal on ranks that see the same GPUs.
+  bool oversubscribed = false;  // Whether this node runs more ranks than it has cores for them.
 };
 
 inline Settings settings;

@@ -1,3 +1,4 @@
+// A lock that is cheaper than std::mutex when there is no contention.
 #pragma once
 
 #include <atomic>
@@ -5,8 +6,8 @@
 
 namespace mpijax {
 
-// Guards data that every call touches and the watchdog seldom reads. A std::mutex would add a few
-// per cent to the time of a tiny call.
+// Guards data that every call writes and the watchdog thread seldom reads. A std::mutex would add a
+// few per cent to the time of a tiny call.
 class SpinLock {
  public:
   void lock() {

@@ -1,8 +1,10 @@
-// Finds ranks of one node that wait for each other, on any communicators and for any messages.
+// Detects ranks of one node that wait for each other, in collectives or messages on any
+// communicators.
 //
-// Each watchdog posts what its rank is blocked in. A set of ranks is deadlocked if none of them can
-// go on unless another of the set does. A slow rank is in no call, so it is in no such set, and
-// neither is any rank that it could release.
+// Each rank's watchdog publishes the call in which the rank is blocked. A set of ranks is
+// deadlocked if no rank in the set can continue until another rank in the set does. A rank that is
+// merely slow is not in a call, so it is never in such a set, and neither is any rank that it could
+// unblock.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +14,23 @@
 
 namespace mpijax::deadlock {
 
+// The call in which this rank is blocked.
 struct Blockage {
-  std::uint64_t serial, signature;
-  std::string call;
-  double seconds;         // for which the watchdog has seen no change
-  double moving_seconds;  // that its data could still take to move
-  bool is_idle;           // known to be doing nothing, unlike a call inside MPI
-  // World ranks. It needs each of the first, and at least one of the second if that has any.
+  std::uint64_t serial, signature;  // These identify the call; see journal.h.
+  std::string call;                 // The text for the error message.
+  double seconds;                   // How long the watchdog has seen no progress.
+  double moving_seconds;            // How long the call's data could still take to move.
+  // Whether the rank is known to be doing nothing. A rank in an MPI collective may be working.
+  bool is_idle;
+  // The world ranks that the call waits for. The call needs every rank in `needs_each`, and at
+  // least one rank in `needs_one` unless that list is empty.
   std::vector<int> needs_each, needs_one;
 };
 
-// On every tick of the watchdog: this rank's blockage, or that it has none. Gives the report once
-// the rank is known to be in a deadlock.
+// Publishes this rank's blocked call, and returns the error message if the rank is known to be
+// deadlocked. The watchdog calls this function on every tick while the rank is blocked.
 std::optional<std::string> check(const Blockage& own);
+// Publishes that this rank is no longer blocked.
 void clear();
 
 }  // namespace mpijax::deadlock

@@ -1,3 +1,5 @@
+// Implements DesyncDetector: publishes this rank's state, and compares it with the states of the
+// other members.
 #include "health/desync.h"
 
 #include <numeric>
@@ -13,26 +15,25 @@ namespace {
 
 using status_table::CommState;
 
-// How far one count is ahead of another, if only their lowest bits are known.
+// Returns how far `count` is ahead of `other`, or a negative number if it is behind. Only the
+// lowest kBits bits are compared, because the published counters wrap around.
 template <int kBits>
 std::int64_t lead(std::uint64_t count, std::uint64_t other) {
   return static_cast<std::int64_t>((count - other) << (64 - kBits)) >> (64 - kBits);
 }
-constexpr auto lead_in_lapses = lead<15>, lead_in_position = lead<32>;
+constexpr auto lead_in_skips = lead<15>, lead_in_position = lead<32>;
 
-constexpr std::string_view kBecause = " That failure was: ";
-
-std::string out_of_step(int rank, std::string_view deed) {
-  return text("out of step: rank ", rank, ' ', deed,
-              ", so this call could meet another step's. To go on, call mpijax.recover() on all "
-              "ranks.");
+std::string out_of_step(int rank, std::string_view what_happened) {
+  return text("out of step: rank ", rank, ' ', what_happened,
+              ", so this call could be matched with the wrong call. To continue, call "
+              "mpijax.recover() on all ranks.");
 }
 
 }  // namespace
 
-void DesyncDetector::post() const {
-  status_table::post(identity_, {has_failed(), is_recovering_, lapses_, confirmed_lapses_,
-                                 position_, lost_, balance_});
+void DesyncDetector::publish() const {
+  status_table::publish(identity_, {has_failed(), is_recovering_, skips_, confirmed_skips_,
+                                    position_, skipped_digest_, message_balance_});
 }
 
 void DesyncDetector::take_back() {
@@ -40,80 +41,113 @@ void DesyncDetector::take_back() {
   sequence.take_back();
 }
 
-void DesyncDetector::skip_calls(std::uint32_t lost, bool loses_messages) {
-  lost_ = 31 * lost_ + lost;
-  has_lost_messages_ |= loses_messages;
-  ++lapses_;
-  post();
+void DesyncDetector::skip_calls(std::uint32_t digest, bool skips_messages) {
+  skipped_digest_ = 31 * skipped_digest_ + digest;
+  has_skipped_messages_ |= skips_messages;
+  ++skips_;
+  publish();
 }
 
 void DesyncDetector::fail(std::string reason) {
   failure_ = std::move(reason);
-  const std::size_t quoted = failure_.rfind(kBecause);
-  status_table::post_reason(
-      identity_, failure_.substr(quoted == std::string::npos ? 0 : quoted + kBecause.size()));
+  {
+    // Publish only the root cause, so that messages do not nest as a failure spreads between ranks.
+    const std::lock_guard lock(root_cause_mutex_);
+    const bool has_root_cause = root_cause_.applies_to(journal::state.serial);
+    status_table::publish_reason(identity_, has_root_cause ? root_cause_.reason : failure_);
+  }
   status_table::advance(status_table::Stage::kAlarmed);
-  post();
+  publish();
 }
 
 void DesyncDetector::set_recovering(bool is_recovering) {
-  if (is_recovering_.exchange(is_recovering) != is_recovering) post();
+  if (is_recovering_.exchange(is_recovering) != is_recovering) publish();
 }
 
-void DesyncDetector::restart(std::uint64_t turn) {
-  // What was posted stays under the old identity, for members that have yet to read it.
+void DesyncDetector::restart(std::uint64_t sequence_number) {
+  // Switch to a new identity. The published state stays under the old identity, for members that
+  // have not read it yet.
   identity_ = (identity_ * 0x9e3779b97f4a7c15 + 2) | 1;
-  position_ = lapses_ = confirmed_lapses_ = 0;
-  lost_ = balance_ = 0;
-  is_recovering_ = has_lost_messages_ = false;
+  position_ = skips_ = confirmed_skips_ = 0;
+  skipped_digest_ = message_balance_ = 0;
+  is_recovering_ = has_skipped_messages_ = false;
   failure_.clear();
-  sequence.add(static_cast<std::int64_t>(turn - sequence.add(0)));
+  sequence.add(static_cast<std::int64_t>(sequence_number - sequence.add(0)));
+  const std::lock_guard lock(root_cause_mutex_);
+  root_cause_ = {};
 }
 
-void DesyncDetector::ask(int rank) const { remote_status::ask(world_ranks_[rank], question()); }
+void DesyncDetector::ask(int rank) const { remote_status::ask(world_ranks_[rank], query()); }
 
 std::optional<status_table::Report> DesyncDetector::report_on(int rank) const {
-  const auto report = status_table::report_on(world_ranks_[rank], question());
-  return report ? report : remote_status::answer_of(world_ranks_[rank], question());
+  const auto report = status_table::report_on(world_ranks_[rank], query());
+  return report ? report : remote_status::reply_from(world_ranks_[rank], query());
 }
 
-std::optional<std::string> DesyncDetector::trouble_of(int rank, CommState theirs) const {
+// Returns why a member in state `theirs` is out of step, or nothing if the member is in step.
+std::optional<DesyncDetector::Desync> DesyncDetector::desync_of(int rank, CommState theirs) const {
   if (theirs.has_failed) {
     const std::string reason = status_table::reason_of(world_ranks_[rank], identity_);
-    return text(out_of_step(rank, "has given up a call"), reason.empty() ? "" : kBecause, reason);
+    std::string message = out_of_step(rank, "has failed in a call");
+    if (!reason.empty()) message += " That failure was: " + reason;
+    return Desync{message, reason};
   }
-  if (theirs.is_recovering) return out_of_step(rank, "has gone on to mpijax.recover()");
-  if (lead_in_lapses(theirs.lapses, lapses_) <= 0) return {};
-  return out_of_step(rank, "has left out a call after an error that this rank did not have");
+  if (theirs.is_recovering)
+    return Desync{out_of_step(rank, "has already entered mpijax.recover()"), {}};
+  if (lead_in_skips(theirs.skips, skips_) <= 0) return {};
+  return Desync{out_of_step(rank, "has left out a call after an error that this rank did not have"),
+                {}};
+}
+
+// Keeps the first root cause that is found for a call, because the error quotes the first member
+// that is out of step.
+void DesyncDetector::remember_root_cause(const Desync& desync, std::uint64_t last_serial) const {
+  const std::lock_guard lock(root_cause_mutex_);
+  if (!root_cause_.applies_to(journal::state.serial))
+    root_cause_ = {desync.root_cause, last_serial};
+}
+
+void DesyncDetector::throw_desync(const Desync& desync) const {
+  remember_root_cause(desync, journal::state.serial);
+  throw Error(desync.message);
 }
 
 std::optional<std::string> DesyncDetector::desync_reason(int rank, CommState theirs,
                                                          bool is_collective) const {
+  // A member that got out of step only after it had finished this collective does not block it.
   if (is_recovering_ || (is_collective && lead_in_position(theirs.position, position_) >= 0))
     return {};
-  return trouble_of(rank, theirs);
+  const auto desync = desync_of(rank, theirs);
+  if (!desync) return {};
+  // A message may still arrive, so its root cause expires with the call. A collective can never
+  // finish, and on a GPU stream its failure is raised only by a later call.
+  remember_root_cause(*desync, is_collective ? UINT64_MAX : journal::state.serial.load());
+  return desync->message;
 }
 
-void DesyncDetector::read_postings() {
-  std::uint64_t postings = *status_table::postings;
+// Throws if a local member got out of step before the collective that this rank is entering.
+void DesyncDetector::check_members() {
+  std::uint64_t updates = *status_table::update_count;
   for (int rank = 0; rank < std::ssize(world_ranks_); ++rank) {
-    const auto report = status_table::report_on(world_ranks_[rank], question());
-    const auto trouble = report ? trouble_of(rank, report->comm_state) : std::nullopt;
-    if (!trouble) continue;
-    if (lead_in_position(report->comm_state.position, position_) <= 0) throw Error(*trouble);
-    postings = postings_seen_;  // it got further than this rank, so the next call looks again
+    const auto report = status_table::report_on(world_ranks_[rank], query());
+    const auto desync = report ? desync_of(rank, report->comm_state) : std::nullopt;
+    if (!desync) continue;
+    if (lead_in_position(report->comm_state.position, position_) <= 0) throw_desync(*desync);
+    // The member got out of step at a later collective, so check again at the next collective.
+    updates = updates_seen_;
   }
-  postings_seen_ = postings;
+  updates_seen_ = updates;
 }
 
 void DesyncDetector::before_sending_to(int rank) {
-  balance_ += weight_of(rank);
-  if (postings_seen_ == status_table::postings->load(std::memory_order_relaxed)) return;
-  const auto report = status_table::report_on(world_ranks_[rank], question());
-  if (report && report->comm_state.has_failed) throw Error(*trouble_of(rank, report->comm_state));
+  message_balance_ += weight_of(rank);
+  if (updates_seen_ == status_table::update_count->load(std::memory_order_relaxed)) return;
+  const auto report = status_table::report_on(world_ranks_[rank], query());
+  if (report && report->comm_state.has_failed) throw_desync(*desync_of(rank, report->comm_state));
 }
 
-// Members that cannot be asked are left out.
+// Waits until is_ready(rank, state) has returned true for every other member. Members whose state
+// cannot be obtained are not waited for.
 template <class IsReady>
 void DesyncDetector::wait_for_each(IsReady is_ready) {
   std::vector<int> awaited(world_ranks_.size());
@@ -131,26 +165,34 @@ void DesyncDetector::wait_for_each(IsReady is_ready) {
   }
 }
 
-void DesyncDetector::confirm_lapse() {
-  std::uint32_t balance = balance_;
+// Waits until every member has skipped calls too, and throws unless they skipped the same calls at
+// the same position.
+void DesyncDetector::confirm_skip() {
+  std::uint32_t balance = message_balance_;
   std::size_t counted = 1;
   wait_for_each([&](int rank, CommState theirs) {
-    if (lead_in_lapses(theirs.confirmed_lapses, lapses_) >= 0) return true;
-    const std::int64_t lead = lead_in_lapses(theirs.lapses, lapses_);
+    // A member that has already confirmed this skip has compared all members.
+    if (lead_in_skips(theirs.confirmed_skips, skips_) >= 0) return true;
+    const std::int64_t lead = lead_in_skips(theirs.skips, skips_);
     if (lead < 0 && !theirs.has_failed && !theirs.is_recovering) return false;
-    // It has made no call since, so its position says where it left calls out.
+    // The member has made no call since it published its state, so its position tells where it
+    // skipped calls.
     if (lead < 0 || lead_in_position(theirs.position, position_) != 0 ||
-        (lead == 0 && theirs.lost != lost_))
-      throw Error(out_of_step(rank, "did not leave out the calls that an error here has cost"));
-    balance += theirs.balance;
+        (lead == 0 && theirs.skipped_digest != skipped_digest_))
+      throw Error(
+          out_of_step(rank, "did not skip the same calls that this rank skipped after an error"));
+    balance += theirs.message_balance;
     ++counted;
     return true;
   });
-  if (has_lost_messages_ && counted == world_ranks_.size() && balance != 0)
-    throw Error(
-        out_of_step(rank_, "has left out messages after an error, while others are on their way"));
-  confirmed_lapses_ = lapses_;
-  has_lost_messages_ = false;
+  // The balances add up to zero if every message that was sent has a receive. Otherwise a message
+  // could be matched with a later receive than the intended one.
+  if (has_skipped_messages_ && counted == world_ranks_.size() && balance != 0)
+    throw Error(out_of_step(
+        rank_,
+        "has skipped sends or receives after an error, while other messages are still in flight"));
+  confirmed_skips_ = skips_;
+  has_skipped_messages_ = false;
 }
 
 void DesyncDetector::wait_until_all_recover() {

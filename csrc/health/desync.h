@@ -1,15 +1,19 @@
-// Keeps a call on one communicator from ever meeting the call of another step.
+// Detects ranks whose calls on a communicator have diverged, so that a call is never matched with a
+// different call of another rank.
 //
-// A rank can fall out of step in two ways. A call of its own fails half way, after which it makes
-// no more. Or it lapses: a call is never made, since its program failed or its arguments were
-// refused. If all ranks have lapsed alike, at the same point, they are still in step, so a rank
-// that has lapsed waits until it knows that before its next call.
+// A rank can get out of step in two ways:
+// - A call fails part of the way through. The rank then makes no more calls on the communicator.
+// - The rank skips calls, because its program failed or its arguments were rejected. If all ranks
+//   skip the same calls at the same point, they are still in step. A rank that has skipped calls
+//   therefore waits before its next call until it has confirmed that the other ranks did the same.
 //
-// Either is posted for the others, who look when they enter a collective and while they wait.
+// A rank publishes both events in the status table. The other ranks check the table when they enter
+// a collective, and their watchdogs check it while they wait.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,75 +22,117 @@
 
 namespace mpijax {
 
+// Tracks whether this rank is in step with the other members of one communicator.
+//
+// The thread that makes calls uses before_call() at the start of every call, and enter_collective()
+// at the start of every collective. The watchdog thread may concurrently use ask(), report_on(),
+// desync_reason() and is_recovering(). A `rank` argument is a rank in the communicator.
 class DesyncDetector {
  public:
-  // `identity` is the same on all members, and tells communicators of the same ranks apart.
+  // `identity` is the same on all members, and distinguishes communicators that have the same
+  // members. The caller keeps `world_ranks` alive.
   DesyncDetector(std::uint64_t identity, std::span<const int> world_ranks, int rank)
       : sequence(world_ranks), world_ranks_(world_ranks), rank_(rank), identity_(identity | 1) {}
 
   status_table::SequenceNumber sequence;
 
-  // These throw if a member is out of step.
+  // If this rank has skipped calls, waits until the other members have skipped the same calls.
+  // Throws if they have not.
   void before_call() {
-    if (has_unconfirmed_lapse()) confirm_lapse();
+    if (has_unconfirmed_skip()) confirm_skip();
   }
+  // Counts a collective and returns its sequence number. Throws if a local member is out of step
+  // and will not make the call.
   std::uint64_t enter_collective() {
-    if (postings_seen_ != status_table::postings->load(std::memory_order_relaxed)) read_postings();
+    if (updates_seen_ != status_table::update_count->load(std::memory_order_relaxed))
+      check_members();
     position_.store(position_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     return sequence.enter();
   }
+  // Counts a sent message. Throws if the receiver is a local rank on which a call has failed.
   void before_sending_to(int rank);
-  void count_receive() { balance_ -= weight_of(rank_); }
+  void count_receive() { message_balance_ -= weight_of(rank_); }
 
-  // This rank's part of the collective that it entered is not done.
+  // Undoes enter_collective(), after this rank has failed to do its part of the collective.
   void take_back();
-  // `lost` is a digest of the collectives that are left out.
-  void skip_calls(std::uint32_t lost, bool loses_messages);
+  // Publishes that this rank has skipped calls. `digest` is a hash of the skipped collectives, and
+  // `skips_messages` tells whether any sends or receives were skipped.
+  void skip_calls(std::uint32_t digest, bool skips_messages);
+  // Publishes that a call has failed with the message `reason`. If the call failed because another
+  // rank had failed, the other ranks are told that rank's reason instead, as the root cause.
   void fail(std::string reason);
   bool has_failed() const { return !failure_.empty(); }
-  bool needs_recovery() const { return has_failed() || has_unconfirmed_lapse(); }
+  bool needs_recovery() const { return has_failed() || has_unconfirmed_skip(); }
   const std::string& failure() const { return failure_; }
 
-  // While it is set, members that wait for this rank give up.
+  // Publishes whether this rank is in mpijax.recover(). While it is, members that wait for this
+  // rank in any other call raise.
   void set_recovering(bool is_recovering);
   bool is_recovering() const { return is_recovering_; }
   void wait_until_all_recover();
-  // On all members, none of which is in a call. `turn` is the highest of theirs.
-  void restart(std::uint64_t turn);
+  // Resets the detector after a recovery. All members must call this function, outside any other
+  // call, with the highest of their sequence numbers.
+  void restart(std::uint64_t sequence_number);
 
-  // For the watchdog too. A rank on another node must be asked first, and answers later.
+  // Requests the status of a member on another node. The reply arrives later, in report_on().
   void ask(int rank) const;
+  // Returns the status of a member, or nothing if the member is on another node and has not
+  // replied.
   std::optional<status_table::Report> report_on(int rank) const;
-  // Why that rank will not make the call in progress, or nothing if it may.
+  // Returns why a member in state `theirs` will not make the call in progress, or nothing if the
+  // member may still make the call.
   std::optional<std::string> desync_reason(int rank, status_table::CommState theirs,
                                            bool is_collective) const;
 
  private:
-  status_table::Question question() const { return {identity_, sequence.key()}; }
-  bool has_unconfirmed_lapse() const {
-    return lapses_.load(std::memory_order_relaxed) != confirmed_lapses_;
+  // Why another member is out of step.
+  struct Desync {
+    std::string message;
+    std::string root_cause;  // The original failure that `message` quotes, or empty.
+  };
+
+  status_table::Query query() const { return {identity_, sequence.key()}; }
+  bool has_unconfirmed_skip() const {
+    return skips_.load(std::memory_order_relaxed) != confirmed_skips_;
   }
-  // Each receiver's messages weigh differently, so that a surplus and a lack do not cancel.
+  // Returns the amount by which a message to `rank` changes the message balance. Each receiver has
+  // a different weight, so that a surplus at one receiver does not cancel a deficit at another.
   static std::uint32_t weight_of(int rank) {
     return static_cast<std::uint32_t>((rank + 1ull) * (rank + 0x9e3779b9ull) * 0xbf58476d1ce4e5b9 >>
                                       32) |
            1;
   }
-  void post() const;
-  void read_postings();
-  void confirm_lapse();
+  void publish() const;
+  void check_members();
+  void confirm_skip();
   template <class IsReady>
   void wait_for_each(IsReady is_ready);
-  std::optional<std::string> trouble_of(int rank, status_table::CommState theirs) const;
+  std::optional<Desync> desync_of(int rank, status_table::CommState theirs) const;
+  [[noreturn]] void throw_desync(const Desync& desync) const;
+  void remember_root_cause(const Desync& desync, std::uint64_t last_serial) const;
 
   std::span<const int> world_ranks_;
   int rank_;
-  std::atomic<std::uint64_t> identity_, position_{0}, lapses_{0};
+  // status_table::CommState explains the counters that are published.
+  std::atomic<std::uint64_t> identity_, position_{0}, skips_{0};
   std::atomic<bool> is_recovering_{false};
-  std::uint64_t postings_seen_ = 0, confirmed_lapses_ = 0;
-  std::uint32_t lost_ = 0, balance_ = 0;
-  bool has_lost_messages_ = false;  // in a lapse that is not yet confirmed
+  std::uint64_t updates_seen_ = 0, confirmed_skips_ = 0;
+  std::uint32_t skipped_digest_ = 0, message_balance_ = 0;
+  // Whether the skipped calls that are not yet confirmed include sends or receives.
+  bool has_skipped_messages_ = false;
   std::string failure_;
+
+  // Another rank's failure that is about to fail a call of this rank, kept for fail(). The root
+  // cause applies to calls whose journal serial number is at most `last_serial`. The watchdog
+  // thread writes it too, hence the mutex.
+  struct RootCause {
+    std::string reason;
+    std::uint64_t last_serial = 0;
+
+    bool applies_to(std::uint64_t serial) const { return !reason.empty() && serial <= last_serial; }
+  };
+  mutable std::mutex root_cause_mutex_;
+  mutable RootCause root_cause_;
 };
 
 }  // namespace mpijax

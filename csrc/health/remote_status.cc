@@ -1,3 +1,4 @@
+// The background thread that exchanges status queries and replies with ranks on other nodes.
 #include "health/remote_status.h"
 
 #include <algorithm>
@@ -17,77 +18,85 @@ namespace {
 using namespace std::chrono_literals;
 using mpi::constants;
 
-enum Tag { kQuestion, kAnswer };
+enum Tag { kQuery, kReply };
 
+// A query, or the reply to a query. A reply is the query's message with `report` filled in.
 struct StatusMessage {
-  status_table::Question question;
-  std::uint64_t serial;  // of the asker's call
+  status_table::Query query;
+  std::uint64_t serial;  // The journal serial number of the call that sent the query.
   status_table::Report report = {};
 };
 
+// The next query for one remote rank, and its latest reply. At most one query to each rank is in
+// flight.
 struct Peer {
-  std::optional<StatusMessage> unsent, answer;
-  bool owes_answer = false;
+  std::optional<StatusMessage> unsent, reply;
+  bool awaits_reply = false;
 };
 
-struct Sending {
+// Keeps a message alive until MPI has sent it.
+struct PendingSend {
   StatusMessage message;
   mpi::Handle request = {};
 };
 
+// The state of the background thread, which polls MPI every 20 ms.
 class StatusThread {
  public:
   explicit StatusThread(mpi::Handle world) : world_(world) {}
 
-  // The watchdog takes this lock, so it is never held across a call to MPI.
+  // Guards `peers` and `may_ask`. The watchdog takes this lock and must never block, so the lock is
+  // never held during a call to MPI.
   std::mutex peers_mutex;
   std::map<int, Peer> peers;
   bool may_ask = true;
 
-  std::mutex round_mutex;
+  // Guards `is_closed` and the thread's use of MPI.
+  std::mutex poll_mutex;
   bool is_closed = false;
 
   void run() {
     for (;; std::this_thread::sleep_for(20ms)) {
-      const std::lock_guard lock(round_mutex);
+      const std::lock_guard lock(poll_mutex);
       if (is_closed) return;
-      round();
+      poll();
     }
   }
 
   void finish_sending() {
-    while (!sending_.empty()) sweep();
+    while (!pending_sends_.empty()) remove_finished_sends();
   }
 
  private:
-  void round() {
-    for (const auto& [rank, message] : take_unsent()) send(message, rank, kQuestion);
-    receive_all(kQuestion, [&](int rank, StatusMessage message) {
-      message.report = status_table::own_report(message.question);
-      send(message, rank, kAnswer);
+  // Sends the queued queries, replies to incoming queries, and stores incoming replies.
+  void poll() {
+    for (const auto& [rank, message] : take_unsent()) send(message, rank, kQuery);
+    receive_all(kQuery, [&](int rank, StatusMessage message) {
+      message.report = status_table::own_report(message.query);
+      send(message, rank, kReply);
     });
-    receive_all(kAnswer, [&](int rank, const StatusMessage& message) {
+    receive_all(kReply, [&](int rank, const StatusMessage& message) {
       const std::lock_guard lock(peers_mutex);
-      peers[rank].answer = message;
-      peers[rank].owes_answer = false;
+      peers[rank].reply = message;
+      peers[rank].awaits_reply = false;
     });
-    sweep();
+    remove_finished_sends();
   }
 
   std::map<int, StatusMessage> take_unsent() {
     const std::lock_guard lock(peers_mutex);
     std::map<int, StatusMessage> messages;
     for (auto& [rank, peer] : peers) {
-      if (!peer.unsent || peer.owes_answer || !may_ask) continue;
+      if (!peer.unsent || peer.awaits_reply || !may_ask) continue;
       messages.emplace(rank, *peer.unsent);
       peer.unsent.reset();
-      peer.owes_answer = true;
+      peer.awaits_reply = true;
     }
     return messages;
   }
 
   void send(const StatusMessage& message, int rank, Tag tag) {
-    Sending& s = sending_.emplace_back(Sending{message});
+    PendingSend& s = pending_sends_.emplace_back(PendingSend{message});
     mpi::Isend(&s.message, sizeof s.message, constants.byte, rank, tag, world_, &s.request);
   }
 
@@ -106,22 +115,23 @@ class StatusThread {
     }
   }
 
+  // Returns whether the request has finished or failed.
   static bool is_done(mpi::Handle& request) {
     int done = 0;
     mpi::Status status;
     return mpi::Test.unchecked(&request, &done, &status) != 0 || done;
   }
 
-  void sweep() {
-    sending_.remove_if([](Sending& s) { return is_done(s.request); });
+  void remove_finished_sends() {
+    pending_sends_.remove_if([](PendingSend& s) { return is_done(s.request); });
   }
 
   mpi::Handle world_;
-  std::list<Sending> sending_;
+  std::list<PendingSend> pending_sends_;
 };
 
-std::atomic<StatusThread*> status_thread{
-    nullptr};  // never destroyed: the watchdog runs until the end
+// The object is never destroyed, because the watchdog thread runs until the process ends.
+std::atomic<StatusThread*> status_thread{nullptr};
 
 }  // namespace
 
@@ -129,7 +139,8 @@ void open(mpi::Handle world) {
   std::thread([own = status_thread = new StatusThread(world)] {
     try {
       own->run();
-    } catch (const Error&) {  // MPI has lost a rank, which the program's own calls will report
+    } catch (const Error&) {
+      // MPI has lost a rank. The program's own calls will report that error.
       status_thread = nullptr;
     }
   }).detach();
@@ -137,22 +148,22 @@ void open(mpi::Handle world) {
 
 bool is_open() { return status_thread != nullptr; }
 
-void ask(int world_rank, status_table::Question question) {
+void ask(int world_rank, status_table::Query query) {
   StatusThread* const own = status_thread;
   if (!own || world_rank < 0 || status_table::local_rank_of(world_rank)) return;
   const std::lock_guard lock(own->peers_mutex);
-  own->peers[world_rank].unsent = StatusMessage{question, journal::state.serial};
+  own->peers[world_rank].unsent = StatusMessage{query, journal::state.serial};
 }
 
-std::optional<status_table::Report> answer_of(int world_rank, status_table::Question question) {
+std::optional<status_table::Report> reply_from(int world_rank, status_table::Query query) {
   StatusThread* const own = status_thread;
   if (!own) return {};
   const std::lock_guard lock(own->peers_mutex);
   const auto peer = own->peers.find(world_rank);
   if (peer == own->peers.end()) return {};
-  const std::optional<StatusMessage>& answer = peer->second.answer;
-  if (!answer || answer->question != question || answer->serial != journal::state.serial) return {};
-  return answer->report;
+  const std::optional<StatusMessage>& reply = peer->second.reply;
+  if (!reply || reply->query != query || reply->serial != journal::state.serial) return {};
+  return reply->report;
 }
 
 bool stop_asking() {
@@ -160,13 +171,13 @@ bool stop_asking() {
   if (!own) return true;
   const std::lock_guard lock(own->peers_mutex);
   own->may_ask = false;
-  return std::ranges::none_of(own->peers, [](const auto& p) { return p.second.owes_answer; });
+  return std::ranges::none_of(own->peers, [](const auto& p) { return p.second.awaits_reply; });
 }
 
 void close() {
   StatusThread* const own = status_thread.exchange(nullptr);
   if (!own) return;
-  const std::lock_guard lock(own->round_mutex);
+  const std::lock_guard lock(own->poll_mutex);
   own->is_closed = true;
   own->finish_sending();
 }

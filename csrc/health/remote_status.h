@@ -1,5 +1,7 @@
-// Asks ranks on other nodes for what status_table.h knows on this one. Only a rank that is kept
-// waiting asks. A thread carries the questions and the answers, so it needs MPI_THREAD_MULTIPLE.
+// Fetches the status of ranks on other nodes, which status_table.h provides only for local ranks.
+//
+// A rank sends a query only while it is kept waiting. A background thread on each rank sends the
+// queries and replies to them over MPI, so this module needs MPI_THREAD_MULTIPLE.
 #pragma once
 
 #include <optional>
@@ -9,17 +11,21 @@
 
 namespace mpijax::remote_status {
 
-// On all ranks or on none. Tags 0 and 1 of `world` must be left to it.
+// Starts the background thread. Either all ranks or none must call this function. Nothing else may
+// use tags 0 and 1 of `world`.
 void open(mpi::Handle world);
 bool is_open();
 
-// Neither of these calls MPI or waits. An answer counts only during the call that asked for it.
-void ask(int world_rank, status_table::Question question);
-std::optional<status_table::Report> answer_of(int world_rank, status_table::Question question);
+// Queues a query for a rank on another node. Does not call MPI and does not wait.
+void ask(int world_rank, status_table::Query query);
+// Returns the rank's reply, if it has arrived and was requested during the call in progress. Does
+// not call MPI and does not wait.
+std::optional<status_table::Report> reply_from(int world_rank, status_table::Query query);
 
-// Asks no more, and says whether all answers are in. Once that holds on all ranks, no message is
-// left, and they may close.
+// Stops sending queries, and returns whether all replies have arrived. Once this function has
+// returned true on all ranks, no message is in flight, and the ranks may call close().
 bool stop_asking();
+// Stops the background thread, and waits until its sends have finished.
 void close();
 
 }  // namespace mpijax::remote_status

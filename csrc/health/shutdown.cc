@@ -1,3 +1,4 @@
+// Implements the exit barrier, the exit handler, and the abort of a job in which a rank has failed.
 #include "health/shutdown.h"
 
 #include <signal.h>
@@ -31,32 +32,37 @@ struct {
   bool finalize, mpi4py_finalizes;
   std::optional<mpi::Handle> comm;
   bool sees_everyone = true, may_abort = false, python_has_ended = false;
-  std::atomic<int> status{0};
+  std::atomic<int> status{0};  // The exit status of this rank's failure, or 0.
 } state;
 
 bool is_forked_child() { return getpid() != state.pid; }
 
 bool mpi_is_running() {
-  if (!mpi::Finalized.address) return false;  // it has not started yet
+  if (!mpi::Finalized.address) return false;  // MPI has not been bound yet.
   int finalized = 0;
   mpi::Finalized.unchecked(&finalized);
   return !finalized;
 }
 
+// Ends all ranks with the highest exit status that is known on this node.
 [[noreturn]] void abort_job() {
   const int status = std::max<int>(state.status, status_table::worst_status());
-  std::this_thread::sleep_for(100ms);  // launchers drop the output that they have not yet passed on
+  // Pause first, because launchers drop the output that they have not yet forwarded.
+  std::this_thread::sleep_for(100ms);
+  // Let SIGALRM kill the process if MPI_Abort blocks on a lock that another thread holds.
   signal(SIGALRM, SIG_DFL);
   alarm(3);  // in case another thread holds a lock that MPI_Abort needs
   if (mpi_is_running()) mpi::Abort.unchecked(mpi::constants.world, status);
   _exit(status);
 }
 
-// Completes when all ranks have started it, and gives the highest of their statuses.
+// A non-blocking barrier that all ranks enter before they finalize MPI. The barrier also computes
+// the highest exit status, which every failed rank adopts.
 class ExitBarrier {
  public:
+  // Enters the barrier as soon as that is possible, and returns whether all ranks have entered.
   bool test() {
-    if (journal::state.busy) return false;  // another thread is inside MPI
+    if (journal::state.busy) return false;  // Another thread is in a call, and so may be using MPI.
     if (!started_) {
       if (!remote_status::stop_asking()) return false;
       worst_ = state.status;
@@ -75,25 +81,32 @@ class ExitBarrier {
   mpi::Pending pending_;
 };
 
-// Until all ranks have finished, or until those that have not are known to be still at work.
+// Gives ranks that are shutting down time to finish, and then calls MPI_Abort. Does not wait for
+// ranks that are known to be still running normally.
 template <class AllHaveFinished>
 [[noreturn]] void wait_and_abort(AllHaveFinished all_have_finished) {
   std::fflush(nullptr);
   status_table::advance(Stage::kFinished);
-  // A rank that waits for this one needs a moment to notice. Ctrl-C reaches all ranks at once, and
-  // so does SIGTERM, but there we cannot see who is still handling it.
-  const auto settled = Clock::now() + (state.status == kInterrupted ? 100ms : 1500ms);
-  const bool can_tell = state.sees_everyone && state.status != kTerminated;
+  // A rank that waits for this rank needs a moment to notice the failure and begin its own
+  // shutdown. Ctrl-C needs less time, because it reaches all ranks at once.
+  const auto earliest_abort = Clock::now() + (state.status == kInterrupted ? 100ms : 1500ms);
+  // SIGTERM also reaches all ranks at once, but the status table does not show which ranks are
+  // still handling it.
+  const bool trusts_status_table = state.sees_everyone && state.status != kTerminated;
   try {
     while (!all_have_finished()) {
-      if (can_tell && Clock::now() > settled && !status_table::anyone_is_saving()) break;
+      if (trusts_status_table && Clock::now() > earliest_abort &&
+          !status_table::any_local_rank_is_exiting())
+        break;
       std::this_thread::sleep_for(2ms);
     }
-  } catch (const Error&) {  // MPI has lost a rank, so there is nobody to wait for
+  } catch (const Error&) {
+    // MPI has lost a rank, so the barrier cannot finish.
   }
   abort_job();
 }
 
+// Waits at the exit barrier. If this rank has failed, aborts the job instead of returning.
 void finish() {
   if (!mpi_is_running()) return;
   if (state.status == 0) return wait_at_exit_barrier();
@@ -101,15 +114,17 @@ void finish() {
   wait_and_abort([&] { return !state.comm || exit_barrier.test(); });
 }
 
-// A child shares its parent's connections, so no clean-up of MPI's may run in it.
-[[noreturn]] void leave_child(int status) {
+// Exits without running the remaining exit handlers. A forked child shares its parent's
+// connections, so MPI's clean-up must not run in the child.
+[[noreturn]] void exit_forked_child(int status) {
   std::fflush(nullptr);
   _exit(status);
 }
 
 void at_exit(int status, void*) {
-  if (is_forked_child()) leave_child(status);
-  if (!state.python_has_ended) return;  // a library has called exit(), and the launcher takes over
+  if (is_forked_child()) exit_forked_child(status);
+  // If Python is still running, a library has called exit(). The launcher then ends the job.
+  if (!state.python_has_ended) return;
   status &= 0xff;
   if (status != 0 && state.may_abort && mpi_is_running())
     fail(status, text("exited with status ", status));
@@ -139,7 +154,7 @@ void begin(bool may_abort) {
 void fail(int status, std::string_view how) {
   int none = 0;
   if (!state.status.compare_exchange_strong(none, status) || is_forked_child()) return;
-  status_table::post_status(status);
+  status_table::publish_exit_status(status);
   say(name_self(), ' ', how, "; ending the job");
   std::thread([] {
     std::this_thread::sleep_for(std::chrono::duration<double>(settings.exit_grace));
@@ -155,7 +170,8 @@ void wait_at_exit_barrier() {
   if (!state.comm) return;
   try {
     for (ExitBarrier exit_barrier; !exit_barrier.test();) std::this_thread::sleep_for(200us);
-  } catch (const Error&) {  // MPI_Finalize will say what is wrong
+  } catch (const Error&) {
+    // MPI_Finalize will report the problem.
   }
   remote_status::close();
   state.comm.reset();
@@ -163,13 +179,14 @@ void wait_at_exit_barrier() {
 
 void after_python() {
   if (is_forked_child()) {
-    if (state.mpi4py_finalizes) leave_child(state.status);
+    if (state.mpi4py_finalizes) exit_forked_child(state.status);
     return;
   }
   state.python_has_ended = true;
   std::fflush(nullptr);
   status_table::advance(Stage::kFinished);
-  // After a KeyboardInterrupt Python kills itself with the signal, and at_exit never runs.
+  // Finish now if at_exit would be too late or would not run. mpi4py finalizes MPI before at_exit,
+  // and after a KeyboardInterrupt Python kills itself with SIGINT, which skips the exit handlers.
   if (state.mpi4py_finalizes || state.status != 0) finish();
 }
 

@@ -1,8 +1,9 @@
-// The end of a rank, from the point where Python can no longer see to it. The steps before that are
+// The last steps of a rank's shutdown, which run after Python has shut down. The earlier steps are
 // in mpijax/_lifecycle.py.
 //
-// Left alone, a rank that has failed would wait in MPI_Finalize for ranks that are waiting for it.
-// So it ends the job, but only once it and any others that are on their way out have shut down.
+// Without this code, a failed rank would wait in MPI_Finalize for ranks that are waiting for it in
+// a call. A failed rank therefore aborts the job. It first lets its own shutdown finish, and that
+// of any other rank that is shutting down, so that they can save their work.
 #pragma once
 
 #include <string_view>
@@ -11,28 +12,31 @@
 
 namespace mpijax::shutdown {
 
-// `finalize` says that MPI is ours to finalize. `mpi4py_finalizes` says that it will do so before
-// the C library tells us the exit status.
+// Registers the exit handler. `finalize` tells whether mpijax must call MPI_Finalize.
+// `mpi4py_finalizes` tells whether mpi4py will call it, which happens before the C library passes
+// the exit status to the handler.
 void prepare(bool finalize, bool mpi4py_finalizes);
 
-// `comm` is a duplicate of the world on which the exit_barrier is the only collective.
-// `sees_everyone` says that status_table.h knows about all of them.
+// Enables the exit barrier. `comm` is a duplicate of the world communicator, on which that barrier
+// is the only collective. `sees_everyone` tells whether the status table covers all its ranks.
 void join(mpi::Handle comm, bool sees_everyone);
 
-// Python is shutting down. Without `may_abort`, no status ends the job.
+// Records that Python has begun to shut down. Unless `may_abort` is set, a nonzero exit status does
+// not abort the job.
 void begin(bool may_abort);
 
-// This rank has failed, so the job ends within settings.exit_grace. `how` is like "raised
-// KeyError".
+// Records that this rank has failed, and makes sure that the job ends within settings.exit_grace
+// seconds. `how` is text for the message, such as "raised KeyError". Only the first failure counts.
 void fail(int status, std::string_view how);
 
-// Waits until all ranks are about to finalize MPI, which this one must not use afterwards.
+// Waits until all ranks are about to finalize MPI. This rank must not communicate afterwards.
 void wait_at_exit_barrier();
 
-// To be called when Python has shut down, before mpi4py's own clean-up.
+// Continues the shutdown. Must be called after Python has shut down and before mpi4py's clean-up.
 void after_python();
 
-// From the watchdog, for a rank that is stuck inside MPI.
+// Aborts the job. The watchdog calls this function when the rank is blocked inside MPI, where the
+// call cannot be made to throw.
 [[noreturn]] void give_up(int status);
 
 }  // namespace mpijax::shutdown

@@ -1,3 +1,4 @@
+// The layout of the status table in shared memory, and the functions that read and write it.
 #include "health/status_table.h"
 
 #include <fcntl.h>
@@ -13,13 +14,15 @@
 namespace mpijax::status_table {
 namespace {
 
-struct Count {
-  std::atomic<std::uint64_t> key;  // 0 while unused
+// The counter of a SequenceNumber.
+struct SequenceSlot {
+  std::atomic<std::uint64_t> key;  // 0 if the slot is free.
   std::atomic<std::uint64_t> value;
 };
 
-// One rank writes it, and others read it without waiting for that one, which may be dead.
-struct Posting {
+// A CommState behind a sequence lock: `version` is odd during a write. One rank writes the slot.
+// The other ranks never wait or retry, because the writer may have died during a write.
+struct CommStateSlot {
   using Words = std::array<std::uint64_t, 2>;
 
   void write(std::uint64_t identity, CommState comm_state) {
@@ -31,7 +34,8 @@ struct Posting {
     ++version;
   }
 
-  // One that is being written reads as nothing yet.
+  // Returns the state, or all zeros if the slot is being written or belongs to another
+  // communicator.
   CommState read(std::uint64_t identity) const {
     const std::uint64_t before = version;
     const Words found{words[0], words[1]};
@@ -42,7 +46,7 @@ struct Posting {
   std::atomic<std::uint64_t> key, version, words[2];
 };
 
-// The slot with this key, or else the first unused one, or else null.
+// Returns the slot with this key, or else the first free slot, or else null.
 template <class Slot, std::size_t kSize>
 Slot* slot_for(Slot (&slots)[kSize], std::uint64_t key) {
   const auto found =
@@ -50,41 +54,47 @@ Slot* slot_for(Slot (&slots)[kSize], std::uint64_t key) {
   return found == std::end(slots) ? nullptr : found;
 }
 
-struct alignas(4096) Page {
+// Everything that one rank publishes.
+struct alignas(4096) RankEntry {
   std::atomic<Stage> stage;
-  std::atomic<int> status;
-  Count turns[255];
-  Posting standings[120];
-  std::atomic<std::uint64_t> reason_identity;
+  std::atomic<int> status;  // The exit status of the rank's failure, or 0.
+  SequenceSlot sequence_numbers[255];
+  CommStateSlot comm_states[120];
+  std::atomic<std::uint64_t> reason_identity;  // The communicator of `reason`; 0 during a write.
   char reason[2048];
-  alignas(128) std::atomic<std::uint64_t> postings;  // used on the first page only
-  alignas(128) std::byte notes[kNoteBytes];
+  alignas(128) std::atomic<std::uint64_t> update_count;  // Used only in the entry of local rank 0.
+  alignas(128) std::byte deadlock_state[kDeadlockStateBytes];
 
-  Report report(Question question) {
-    const Count* const turn = slot_for(turns, question.sequence_key);
-    const Posting* const posting = slot_for(standings, question.identity);
-    return {stage, turn ? turn->value.load() : UINT64_MAX,
-            posting ? posting->read(question.identity) : CommState{}};
+  Report report(Query query) {
+    const SequenceSlot* const counter = slot_for(sequence_numbers, query.sequence_key);
+    const CommStateSlot* const slot = slot_for(comm_states, query.identity);
+    return {stage, counter ? counter->value.load() : UINT64_MAX,
+            slot ? slot->read(query.identity) : CommState{}};
   }
 };
 
-struct Board {
+struct Table {
   std::unique_ptr<shm::Segment> segment;
   std::vector<int> world_ranks;
   int rank;
 
-  Page& page(int local_rank) const { return reinterpret_cast<Page*>(segment->data())[local_rank]; }
+  RankEntry& entry(int local_rank) const {
+    return reinterpret_cast<RankEntry*>(segment->data())[local_rank];
+  }
 };
 
-Board* board = nullptr;  // never destroyed: the watchdog runs until the end
+// The table is never destroyed, because the watchdog thread runs until the process ends.
+Table* table = nullptr;
 
-Page page_without_board;
+// This rank's entry if there is no shared table. Ranks on other nodes can still query the entry.
+RankEntry private_entry;
 
-Page& own_page() { return board ? board->page(board->rank) : page_without_board; }
-std::atomic<Stage>& own() { return own_page().stage; }
+RankEntry& own_entry() { return table ? table->entry(table->rank) : private_entry; }
+std::atomic<Stage>& own() { return own_entry().stage; }
 
-// Each rank locks one byte of the file. The kernel drops the lock when the process dies.
-struct flock life_sign(int local_rank) {
+// Returns the file lock that shows that a rank is alive. Each rank locks one byte of the table's
+// file, and the kernel releases that lock when the process dies.
+struct flock liveness_lock(int local_rank) {
   struct flock lock = {};
   lock.l_type = F_WRLCK;
   lock.l_start = local_rank;
@@ -93,8 +103,8 @@ struct flock life_sign(int local_rank) {
 }
 
 bool is_alive(int local_rank) {
-  struct flock lock = life_sign(local_rank);
-  return local_rank == board->rank || fcntl(board->segment->file(), F_GETLK, &lock) != 0 ||
+  struct flock lock = liveness_lock(local_rank);
+  return local_rank == table->rank || fcntl(table->segment->file(), F_GETLK, &lock) != 0 ||
          lock.l_type != F_UNLCK;
 }
 
@@ -102,27 +112,27 @@ bool is_alive(int local_rank) {
 
 bool open(Group node, std::vector<int> world_ranks) {
   if (node.size == 1) return true;
-  auto segment = shm::Segment::share(node, sizeof(Page));
-  if (!segment) segment = shm::Segment::share(node, sizeof(Page), shm::Segment::kAnonymous);
+  auto segment = shm::Segment::share(node, sizeof(RankEntry));
+  if (!segment) segment = shm::Segment::share(node, sizeof(RankEntry), shm::Segment::kAnonymous);
   if (!segment) return false;
-  struct flock lock = life_sign(node.rank);
+  struct flock lock = liveness_lock(node.rank);
   if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return false;
-  board = new Board{std::move(segment), std::move(world_ranks), node.rank};
-  postings = &board->page(0).postings;
+  table = new Table{std::move(segment), std::move(world_ranks), node.rank};
+  update_count = &table->entry(0).update_count;
   return true;
 }
 
 std::optional<int> local_rank_of(int world_rank) {
-  if (!board) return {};
-  const auto found = std::ranges::find(board->world_ranks, world_rank);
-  if (found == board->world_ranks.end()) return {};
-  return static_cast<int>(found - board->world_ranks.begin());
+  if (!table) return {};
+  const auto found = std::ranges::find(table->world_ranks, world_rank);
+  if (found == table->world_ranks.end()) return {};
+  return static_cast<int>(found - table->world_ranks.begin());
 }
 
-std::span<const int> local_ranks() { return board ? board->world_ranks : std::span<const int>(); }
-int own_local_rank() { return board->rank; }
-std::byte* notes_of(std::size_t local_rank) {
-  return board->page(static_cast<int>(local_rank)).notes;
+std::span<const int> local_ranks() { return table ? table->world_ranks : std::span<const int>(); }
+int own_local_rank() { return table->rank; }
+std::byte* deadlock_state_of(std::size_t local_rank) {
+  return table->entry(static_cast<int>(local_rank)).deadlock_state;
 }
 
 void advance(Stage stage) {
@@ -137,21 +147,21 @@ void clear_alarm() {
 
 Stage own_stage() { return own(); }
 
-bool anyone_is_saving() {
-  return board && std::ranges::any_of(board->world_ranks, [](int world_rank) {
-           const Stage stage = board->page(*local_rank_of(world_rank)).stage;
+bool any_local_rank_is_exiting() {
+  return table && std::ranges::any_of(table->world_ranks, [](int world_rank) {
+           const Stage stage = table->entry(*local_rank_of(world_rank)).stage;
            return stage != Stage::kRunning && stage != Stage::kFinished && !has_died(world_rank);
          });
 }
 
-void post_status(int status) {
-  if (board) board->page(board->rank).status = status;
+void publish_exit_status(int status) {
+  if (table) table->entry(table->rank).status = status;
 }
 
 int worst_status() {
   int worst = 0;
-  for (int rank = 0; board && rank < std::ssize(board->world_ranks); ++rank)
-    worst = std::max<int>(worst, board->page(rank).status);
+  for (int rank = 0; table && rank < std::ssize(table->world_ranks); ++rank)
+    worst = std::max<int>(worst, table->entry(rank).status);
   return worst;
 }
 
@@ -159,47 +169,48 @@ SequenceNumber::SequenceNumber(std::span<const int> world_ranks) {
   const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
                                world_ranks.size_bytes());
   key_ = std::hash<std::string_view>{}(bytes) | 1;
-  if (Count* const slot = slot_for(own_page().turns, key_)) {
+  if (SequenceSlot* const slot = slot_for(own_entry().sequence_numbers, key_)) {
     slot->key = key_;
     count_ = &slot->value;
   }
 }
 
-void post(std::uint64_t identity, CommState comm_state) {
+void publish(std::uint64_t identity, CommState comm_state) {
   static std::size_t evicted = 0;
-  auto& slots = own_page().standings;
-  Posting* const slot = slot_for(slots, identity);
+  auto& slots = own_entry().comm_states;
+  CommStateSlot* const slot = slot_for(slots, identity);
   (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, comm_state);
-  ++*postings;
+  ++*update_count;
 }
 
-void post_reason(std::uint64_t identity, std::string_view reason) {
-  Page& page = own_page();
-  page.reason_identity = 0;
-  page.reason[reason.copy(page.reason, sizeof page.reason - 1)] = '\0';
-  page.reason_identity = identity;
+void publish_reason(std::uint64_t identity, std::string_view reason) {
+  RankEntry& entry = own_entry();
+  entry.reason_identity = 0;
+  entry.reason[reason.copy(entry.reason, sizeof entry.reason - 1)] = '\0';
+  entry.reason_identity = identity;
 }
 
 std::string reason_of(int world_rank, std::uint64_t identity) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
   if (!local_rank) return {};
-  const Page& page = board->page(*local_rank);
-  if (page.reason_identity != identity) return {};
-  std::string reason(page.reason);  // its last byte is always zero
-  return page.reason_identity == identity ? reason : std::string();
+  const RankEntry& entry = table->entry(*local_rank);
+  if (entry.reason_identity != identity) return {};
+  // The last byte of the array is always zero, so this read is bounded even during a write.
+  std::string reason(entry.reason);
+  return entry.reason_identity == identity ? reason : std::string();
 }
 
-Report own_report(Question question) { return own_page().report(question); }
+Report own_report(Query query) { return own_entry().report(query); }
 
-std::optional<Report> report_on(int world_rank, Question question) {
+std::optional<Report> report_on(int world_rank, Query query) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
   if (!local_rank) return {};
-  return board->page(*local_rank).report(question);
+  return table->entry(*local_rank).report(query);
 }
 
 bool has_died(int world_rank) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
-  return local_rank && board->page(*local_rank).stage < Stage::kLeft && !is_alive(*local_rank);
+  return local_rank && table->entry(*local_rank).stage < Stage::kLeft && !is_alive(*local_rank);
 }
 
 }  // namespace mpijax::status_table

@@ -1,5 +1,8 @@
-// What the ranks of one node know about each other without asking, on any transport: who is still
-// there, how many collectives each has entered, and who has fallen out of step.
+// A table in shared memory in which each rank of a node publishes its state. A rank can read there,
+// without communicating and on any transport, which local ranks are alive, how many collectives
+// each has entered, and which are out of step.
+//
+// Each rank writes its own entry. Readers never wait for a writer, because the writer may be dead.
 #pragma once
 
 #include <atomic>
@@ -14,54 +17,60 @@
 
 namespace mpijax::status_table {
 
-// Collective over the node, whose ranks have these world ranks. Gives whether they can see each
-// other; if not, nothing is known.
+// Creates the table. Collective over `node`, whose members have the given world ranks. Returns
+// false if the ranks cannot share memory, in which case they learn nothing about each other.
 bool open(Group node, std::vector<int> world_ranks);
 
-// The world ranks on this node, or none if nothing is known.
+// Returns the world ranks on this node, or an empty list if there is no table. A local rank is an
+// index into this list.
 std::span<const int> local_ranks();
 std::optional<int> local_rank_of(int world_rank);
+// Returns this process's local rank. The table must exist.
 int own_local_rank();
 
-// Zeroed memory of each rank's, for deadlock.h.
-inline constexpr std::size_t kNoteBytes = 4096;
-std::byte* notes_of(std::size_t local_rank);
+// Each rank has this many bytes of initially zeroed memory for the use of deadlock.cc.
+inline constexpr std::size_t kDeadlockStateBytes = 4096;
+std::byte* deadlock_state_of(std::size_t local_rank);
 
-// How far a rank is on its way out.
+// How far a rank has got in shutting down.
 enum class Stage {
   kRunning,
-  kAlarmed,   // it has had a Ctrl-C or a failed call, and may be saving its work
-  kEnding,    // Python is waiting for its threads, and then runs its exit handlers
-  kLeft,      // it will make no more calls
-  kFinished,  // it has nothing left to lose
+  kAlarmed,   // The rank has had a Ctrl-C or a failed call, and may be saving its work.
+  kEnding,    // Python is joining its threads or running its exit handlers.
+  kLeft,      // The rank will make no more calls.
+  kFinished,  // The rank has shut down, so aborting it loses nothing.
 };
 
-// Only ever forward. It may be called from a signal handler.
+// Moves this rank to `stage`, unless it is already further. Safe to call from a signal handler.
 void advance(Stage stage);
-// Back from kAlarmed, once the program has recovered.
+// Moves this rank from kAlarmed back to kRunning, after the program has recovered.
 void clear_alarm();
 Stage own_stage();
 
-// Whether a rank of this node is past kRunning, alive, and not yet finished.
-bool anyone_is_saving();
+// Returns whether any live local rank is past kRunning but has not reached kFinished.
+bool any_local_rank_is_exiting();
 
-// The status with which this rank has failed, and the highest on the node.
-void post_status(int status);
+// Publishes the exit status with which this rank has failed.
+void publish_exit_status(int status);
+// Returns the highest exit status that a local rank has published, or 0.
 int worst_status();
 
-// Counts the collectives that this rank enters among one set of ranks. Communicators of the same
-// ranks share a count: to avoid a deadlock, all must call on them in the same order anyway.
+// Counts the collectives that this rank enters with one set of ranks. Communicators with the same
+// ranks share a counter, because all ranks must order their calls on those communicators in the
+// same way anyway to avoid a deadlock. If the table has no free counter, the number stays 0.
 class SequenceNumber {
  public:
   explicit SequenceNumber(std::span<const int> world_ranks);
 
+  // Counts one more collective, and returns its sequence number.
   std::uint64_t enter() { return add(1); }
+  // Undoes enter().
   void take_back() { add(-1); }
   std::uint64_t add(std::int64_t step) {
     if (!count_) return 0;
-    const std::uint64_t turn = count_->load(std::memory_order_relaxed) + step;
-    count_->store(turn, std::memory_order_relaxed);
-    return turn;
+    const std::uint64_t number = count_->load(std::memory_order_relaxed) + step;
+    count_->store(number, std::memory_order_relaxed);
+    return number;
   }
 
   std::uint64_t key() const { return key_; }
@@ -71,39 +80,54 @@ class SequenceNumber {
   std::atomic<std::uint64_t>* count_ = nullptr;
 };
 
-// What a rank says of itself on one communicator; see desync.h. It is all zero until then.
+// The state that a rank publishes for one communicator; see desync.h. All fields are zero until the
+// rank first publishes the state.
 struct CommState {
   std::uint64_t has_failed : 1, is_recovering : 1;
-  // These counts wrap around.
-  std::uint64_t lapses : 15, confirmed_lapses : 15;
-  std::uint64_t position : 32;  // the collectives that it had finished when it said so
-  std::uint32_t lost;           // a digest of the collectives that it has left out
-  std::uint32_t balance;        // of its messages; the ranks' add up to zero if none is on its way
+  // How often the rank has skipped calls, and how many of those skips it has confirmed with the
+  // other ranks. These counters and `position` wrap around.
+  std::uint64_t skips : 15, confirmed_skips : 15;
+  // The number of collectives that the rank had finished when it published this state.
+  std::uint64_t position : 32;
+  // A hash of the collectives that the rank has skipped.
+  std::uint32_t skipped_digest;
+  // The weighted number of messages sent minus messages received. The balances of all ranks add up
+  // to zero if no message is in flight.
+  std::uint32_t message_balance;
 };
 
-// `identity` is odd. Only a rank's last hundred or so are kept.
-void post(std::uint64_t identity, CommState comm_state);
-// The reason for a rank's latest failure, so that those whom it stops can tell it too.
-void post_reason(std::uint64_t identity, std::string_view reason);
-std::string reason_of(int world_rank, std::uint64_t identity);  // empty if it is not known
-// Counts the postings on this node, so that a call need look at them only when there is news.
-inline std::atomic<std::uint64_t>* postings = new std::atomic<std::uint64_t>(0);
+// Publishes this rank's state for a communicator. `identity` must be odd, because 0 marks a free
+// slot. The table keeps the states of only the last 120 communicators of each rank.
+void publish(std::uint64_t identity, CommState comm_state);
+// Publishes the reason for this rank's latest failure, so that ranks that fail as a result can
+// quote the reason.
+void publish_reason(std::uint64_t identity, std::string_view reason);
+// Returns the reason that a local rank has published for a communicator, or "" if none is known.
+std::string reason_of(int world_rank, std::uint64_t identity);
+// Counts the calls of publish() on this node, so that a call needs to read the other ranks' states
+// only after a change.
+inline std::atomic<std::uint64_t>* update_count = new std::atomic<std::uint64_t>(0);
 
-// About one communicator.
-struct Question {
+// Identifies the communicator for which a Report is requested.
+struct Query {
   std::uint64_t identity, sequence_key;
-  bool operator==(const Question&) const = default;
+  bool operator==(const Query&) const = default;
 };
 
+// The status of one rank with respect to one communicator.
 struct Report {
   Stage stage;
-  std::uint64_t turn;  // the last one entered, or the largest number if they are not counted
+  // The sequence number of the last collective that the rank entered, or UINT64_MAX if the rank has
+  // no counter for the communicator.
+  std::uint64_t turn;
   CommState comm_state;
 };
 
-Report own_report(Question question);
-// Nothing for a rank on another node; remote_status.h can ask that.
-std::optional<Report> report_on(int world_rank, Question question);
+Report own_report(Query query);
+// Returns the status of a local rank, or nothing for a rank on another node. remote_status.h can
+// fetch the status of such a rank.
+std::optional<Report> report_on(int world_rank, Query query);
+// Returns whether a local rank's process has ended before reaching Stage::kLeft.
 bool has_died(int world_rank);
 
 }  // namespace mpijax::status_table

@@ -1,3 +1,4 @@
+// Keeps the recent calls in a ring buffer that is written without allocating.
 #include "journal/journal.h"
 
 #include <algorithm>
@@ -11,9 +12,10 @@
 namespace mpijax::journal {
 namespace {
 
-// A copy, since the program that owns the text may be gone when it is read.
+// A copy of a string, truncated to kCapacity characters. The journal needs a copy because the
+// compiled program that owns the string may be freed before the record is read.
 template <std::size_t kCapacity>
-struct Text {
+struct TruncatedText {
   void assign(std::string_view whole) {
     size = whole.size();
     copy_bytes(start, whole.data(), std::min(size, kCapacity));
@@ -29,16 +31,17 @@ struct Text {
 struct Record {
   std::int64_t comm_id;
   std::uint64_t signature;
-  Text<160> what;
-  Text<64> site;
+  TruncatedText<160> what;
+  TruncatedText<64> site;
   std::string call() const { return text(what.str(), " at ", site.str()); }
 };
 
-constexpr std::uint64_t kKept = 8;
+constexpr std::uint64_t kRingSize = 8;
 
 SpinLock mutex;
-Record ring[kKept];
-auto& stop_reason = *new std::string;  // never destroyed: the watchdog runs until the end
+Record ring[kRingSize];
+// This string is never destroyed, because the watchdog thread runs until the process ends.
+auto& stop_reason = *new std::string;
 
 }  // namespace
 
@@ -46,10 +49,11 @@ Activity::Activity(std::int64_t comm_id, const Call& call) {
   const std::lock_guard lock(mutex);
   if (state.busy.load(std::memory_order_acquire)) {
     throw RecoverableError(
-        "another thread is in a call, and their order is undefined; communicate from one thread");
+        "another thread is in a call to mpijax, and the order of concurrent calls is undefined; "
+        "communicate from one thread at a time");
   }
   const std::uint64_t serial = state.serial.load(std::memory_order_relaxed) + 1;
-  Record& record = ring[serial % kKept];
+  Record& record = ring[serial % kRingSize];
   record.comm_id = comm_id;
   record.signature = call.signature;
   record.what.assign(call.what);
@@ -63,7 +67,7 @@ Activity::Activity(std::int64_t comm_id, const Call& call) {
 
 Entry current() {
   const std::lock_guard lock(mutex);
-  const Record& record = ring[state.serial % kKept];
+  const Record& record = ring[state.serial % kRingSize];
   return {record.comm_id, record.signature, record.call()};
 }
 
@@ -71,8 +75,8 @@ std::string recent() {
   const std::lock_guard lock(mutex);
   const std::uint64_t last = state.serial;
   std::string lines;
-  for (std::uint64_t serial = last - std::min(last, kKept) + 1; serial <= last; ++serial) {
-    const Record& record = ring[serial % kKept];
+  for (std::uint64_t serial = last - std::min(last, kRingSize) + 1; serial <= last; ++serial) {
+    const Record& record = ring[serial % kRingSize];
     lines += text("\n  ", serial, ": ", record.call());
     if (record.comm_id > 0) lines += text(", on ", name_communicator(record.comm_id));
   }

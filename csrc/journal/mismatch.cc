@@ -1,3 +1,4 @@
+// Formats the table of calls in a mismatch error.
 #include "journal/mismatch.h"
 
 #include <algorithm>
@@ -11,12 +12,15 @@
 namespace mpijax {
 namespace {
 
-struct Party {
+// One row of the table: a call, and all ranks that made that call.
+struct DistinctCall {
   std::string_view site, what;
   std::vector<int> ranks;
 };
 
-// A large pytree is shown around the first place where the ranks differ.
+// Shortens the text of a call to its beginning and the part around `difference`, the first position
+// at which the ranks' texts differ. The text for a large pytree would otherwise hide the
+// difference.
 std::string excerpt(std::string_view what, std::size_t difference) {
   constexpr std::size_t kContext = 80;
   std::string shown(what.substr(0, difference + 2 * kContext));
@@ -27,46 +31,51 @@ std::string excerpt(std::string_view what, std::size_t difference) {
 
 }  // namespace
 
-void write_account(const Call& call, std::span<std::byte> account) {
-  const std::string both = text(call.site, '\n', call.what).substr(0, account.size() - 1);
-  std::memcpy(account.data(), both.c_str(), both.size() + 1);
+void write_account(const Call& call, std::span<std::byte> description) {
+  const std::string line_and_call =
+      text(call.site, '\n', call.what).substr(0, description.size() - 1);
+  std::memcpy(description.data(), line_and_call.c_str(), line_and_call.size() + 1);
 }
 
-void throw_mismatch(std::span<const std::byte* const> accounts, std::span<const int> ranks) {
-  std::vector<Party> parties;
-  for (std::size_t i = 0; i < accounts.size(); ++i) {
-    const std::string_view both(reinterpret_cast<const char*>(accounts[i]));
-    const std::size_t newline = both.find('\n');
-    const Party own{both.substr(0, newline), both.substr(newline + 1), {}};
-    auto party = std::find_if(parties.begin(), parties.end(), [&](const Party& p) {
+void throw_mismatch(std::span<const std::byte* const> descriptions, std::span<const int> ranks) {
+  std::vector<DistinctCall> calls;
+  for (std::size_t i = 0; i < descriptions.size(); ++i) {
+    const std::string_view line_and_call(reinterpret_cast<const char*>(descriptions[i]));
+    const std::size_t newline = line_and_call.find('\n');
+    const DistinctCall own{line_and_call.substr(0, newline), line_and_call.substr(newline + 1), {}};
+    auto entry = std::find_if(calls.begin(), calls.end(), [&](const DistinctCall& p) {
       return p.what == own.what && p.site == own.site;
     });
-    if (party == parties.end()) party = parties.insert(party, own);
-    party->ranks.push_back(ranks[i]);
+    if (entry == calls.end()) entry = calls.insert(entry, own);
+    entry->ranks.push_back(ranks[i]);
   }
 
   std::size_t difference = kAccountBytes, column = 0;
-  for (const Party& party : parties) {
-    const auto ends = std::ranges::mismatch(party.what, parties[0].what);
-    if (party.what != parties[0].what) {
-      difference = std::min<std::size_t>(difference, ends.in1 - party.what.begin());
+  for (const DistinctCall& entry : calls) {
+    const auto ends = std::ranges::mismatch(entry.what, calls[0].what);
+    if (entry.what != calls[0].what) {
+      difference = std::min<std::size_t>(difference, ends.in1 - entry.what.begin());
     }
-    column = std::max(column, name_ranks(party.ranks).size());
+    column = std::max(column, name_ranks(entry.ranks).size());
   }
+  // The signatures can differ although the texts are equal, because a signature also covers the
+  // earlier shifts and exchanges.
   const bool look_alike = difference == kAccountBytes;
   if (look_alike) difference = 0;
 
   std::ostringstream table;
-  for (const Party& party : parties) {
+  for (const DistinctCall& entry : calls) {
     table << "\n  " << std::left << std::setw(static_cast<int>(column + 2))
-          << name_ranks(party.ranks) + ":" << excerpt(party.what, difference) << "  at "
-          << party.site;
+          << name_ranks(entry.ranks) + ":" << excerpt(entry.what, difference) << "  at "
+          << entry.site;
   }
   throw Error(
       "mismatch: the ranks made different calls.", table.str(),
       "\nAll ranks must make, and differentiate, the same collective calls in the same order",
       settings.strict ? ", and with MPIJAX_STRICT=1 from the same lines." : ".",
-      look_alike ? " They may have differed in an earlier shift or exchange." : "");
+      look_alike ? " These calls look alike, so the ranks may have differed in an earlier shift or "
+                   "exchange."
+                 : "");
 }
 
 }  // namespace mpijax

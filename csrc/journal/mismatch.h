@@ -1,4 +1,4 @@
-// The message for ranks that disagree about a call.
+// Builds the error for ranks that made different collective calls.
 #pragma once
 
 #include <cstddef>
@@ -8,12 +8,16 @@
 
 namespace mpijax {
 
-// An account is one rank's call as text of a fixed size, so that ranks can exchange them.
+// The largest size of a call description. A description is one rank's call as text, in a buffer of
+// a fixed size so that the ranks can exchange descriptions.
 inline constexpr std::size_t kAccountBytes = 64 << 10;
 
-void write_account(const Call& call, std::span<std::byte> account);
+// Writes the call's source line, a newline, the call's text and a null byte into `description`.
+// Text that does not fit is truncated.
+void write_account(const Call& call, std::span<std::byte> description);
 
-[[noreturn]] void throw_mismatch(std::span<const std::byte* const> accounts,
+// Throws an Error with a table of which ranks made which call. descriptions[i] comes from ranks[i].
+[[noreturn]] void throw_mismatch(std::span<const std::byte* const> descriptions,
                                  std::span<const int> ranks);
 
 }  // namespace mpijax

@@ -1,3 +1,5 @@
+// Implements names.h. The names of communicators are locked, because the watchdog thread reads
+// them.
 #include "journal/names.h"
 
 #include <map>
@@ -10,7 +12,8 @@ namespace mpijax {
 namespace {
 
 std::mutex mutex;
-auto& names = *new std::map<std::int64_t, std::string>;  // outlives the watchdog's last tick
+// This map is never destroyed, because the watchdog thread runs until the process ends.
+auto& names = *new std::map<std::int64_t, std::string>;
 
 }  // namespace
 

@@ -1,3 +1,4 @@
+// Keeps the profiler's counters, and splits the time of each call into moving and waiting.
 #include "journal/profile.h"
 
 #include <algorithm>
@@ -9,26 +10,28 @@
 namespace mpijax::profile {
 namespace {
 
-using Key = std::pair<std::string_view, std::string_view>;  // views of a tally's own text
+// A source line and a function name. The views point into the strings of a Counters in `all`.
+using Key = std::pair<std::string_view, std::string_view>;
 
-// Never destroyed, since exit handlers may still make calls.
+// These containers are never destroyed, because exit handlers may still make calls.
 auto& scopes = *new std::vector<std::vector<int>>;
 auto& all = *new std::deque<Counters>;
 auto& by_key = *new std::map<Key, Counters*>;
 std::uint64_t epoch = 0;
 Clock::time_point epoch_began;
 
-Counters& tally_of(const Call& call) {
+// Returns the counters for the call's source line and function, and creates them on first use.
+Counters& counters_for(const Call& call) {
   const std::string_view function =
       call.function.empty() ? call.what.substr(0, call.what.find('(')) : call.function;
   static Counters* latest = nullptr;
   if (latest && latest->site == call.site && latest->function == function) return *latest;
   if (const auto found = by_key.find({call.site, function}); found != by_key.end())
     return *(latest = found->second);
-  Counters& tally = all.emplace_back();
-  tally.site = call.site;
-  tally.function = function;
-  return *(by_key[{tally.site, tally.function}] = &tally);
+  Counters& totals = all.emplace_back();
+  totals.site = call.site;
+  totals.function = function;
+  return *(by_key[{totals.site, totals.function}] = &totals);
 }
 
 }  // namespace
@@ -68,13 +71,14 @@ void Measurement::record(const Call& call, std::size_t bytes,
   using Seconds = std::chrono::duration<double>;
   const Clock::duration not_moving = meeting ? meeting->ended - meeting->began : Wait::time_idle;
   const Clock::duration moving = Clock::now() - began_ - not_moving;
-  Counters& tally = tally_of(call);
-  ++tally.calls;
-  tally.bytes += bytes;
-  tally.moving += Seconds(moving).count();
-  tally.waiting += Seconds(meeting ? meeting->waited : not_moving).count();
+  Counters& totals = counters_for(call);
+  ++totals.calls;
+  totals.bytes += bytes;
+  totals.moving += Seconds(moving).count();
+  totals.waiting += Seconds(meeting ? meeting->waited : not_moving).count();
+  // Without a barrier, blame the peer of the call, but only if the call was mostly spent waiting.
   const int last = meeting ? meeting->last : not_moving > moving ? journal::state.peer.load() : -1;
-  if (last >= 0) ++tally.last[world_ranks[last]];
+  if (last >= 0) ++totals.last[world_ranks[last]];
 }
 
 }  // namespace mpijax::profile

@@ -1,4 +1,5 @@
-// Adds up the calls by source line and function, while a profile is being taken.
+// Accumulates the time and traffic of calls by source line and function, while a profile is being
+// recorded.
 #pragma once
 
 #include <chrono>
@@ -15,31 +16,40 @@ namespace mpijax::profile {
 
 using Clock = std::chrono::steady_clock;
 
+// The totals for one public function at one source line.
 struct Counters {
   std::string site, function;
   std::uint64_t calls = 0, bytes = 0;
-  double moving = 0, waiting = 0;     // seconds
-  std::map<int, std::uint64_t> last;  // how often each world rank was the one to be waited for
+  // The seconds spent moving data, and the seconds spent waiting for other ranks.
+  double moving = 0, waiting = 0;
+  // For each world rank, the number of calls in which that rank was the last to arrive.
+  std::map<int, std::uint64_t> last;
 };
 
-// Each scope is a list of world ranks, in order. With none, nothing is recorded.
+// Sets the active profiles. Each scope is the sorted list of world ranks that take part in one
+// profile. With no scopes, nothing is recorded.
 void set_scopes(std::vector<std::vector<int>> scopes);
-// Since the process began.
+// Returns the totals of everything that was recorded since the process began.
 std::vector<Counters> counters();
 
-// When the ranks of one communicator were last known to be at the same point.
+// The state of one communicator's profiling barriers. While profiling, the ranks synchronise before
+// each collective, which separates the time spent waiting from the time spent moving data.
 class Meetings {
  public:
-  // Whether they are all within one scope, and so meet before each collective.
+  // Returns whether the barriers are enabled. They are enabled only if one scope contains all these
+  // ranks, because every rank must take part.
   bool are_held(std::span<const int> world_ranks);
+  // The end of the latest barrier, or the time at which the scopes last changed.
   Clock::time_point latest;
 
  private:
+  // The result of are_held is cached until the scopes change, which starts a new epoch.
   std::uint64_t epoch_ = 0;
   bool are_held_ = false;
 };
 
-// The call in progress. There is none while no profile is being taken.
+// Times the call in progress. `current` is null outside a call, and when no profile is being
+// recorded.
 class Measurement {
  public:
   static inline Measurement* current = nullptr;
@@ -48,14 +58,16 @@ class Measurement {
   Measurement(const Measurement&) = delete;
   ~Measurement();
 
-  // Of a call in which all ranks meet first. The meeting does not count as moving data.
-  struct Meeting {
+  // The timing of the profiling barrier, if the call had one. The barrier's time does not count as
+  // moving data.
+  struct BarrierTiming {
     Clock::time_point began, ended;
     Clock::duration waited;
-    int last;
+    int last;  // The communicator rank that arrived last.
   };
-  std::optional<Meeting> meeting;
+  std::optional<BarrierTiming> meeting;
 
+  // Adds the finished call to the counters. `world_ranks` lists the communicator's members.
   void record(const Call& call, std::size_t bytes, std::span<const int> world_ranks) const;
 
  private:

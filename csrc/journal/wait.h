@@ -1,3 +1,4 @@
+// The back-off for every loop that polls MPI or shared memory.
 #pragma once
 
 #include <atomic>
@@ -8,8 +9,8 @@
 
 namespace mpijax {
 
-// Data that MPI is moving for this rank. Each poll moves only a few fragments, so no wait sleeps
-// while there is much of it.
+// Counts the bytes of the large messages that MPI is moving for this rank. Each poll of MPI moves
+// only a few fragments of a message, so no Wait sleeps while a large message is in flight.
 class InFlight {
  public:
   InFlight() = default;
@@ -23,7 +24,7 @@ class InFlight {
     if (counted_ != 0) total_ -= counted_;
     counted_ = 0;
   }
-  // Of the large messages.
+  // Returns the total size of the messages in flight that are larger than 128 KiB.
   static std::size_t total_bytes() { return total_; }
 
  private:
@@ -31,16 +32,20 @@ class InFlight {
   std::size_t counted_ = 0;
 };
 
-// The pause between two polls. It spins at first, then yields the core, then sleeps. It throws
-// when the watchdog gives the call up.
+// The back-off of one polling loop. Create a Wait before the loop, and call pause() after each
+// unsuccessful poll.
+//
+// pause() spins at first, then yields the core, and finally sleeps. On an oversubscribed node it
+// skips the spinning. pause() throws Error when the watchdog stops the call.
 class Wait {
  public:
   enum Reason {
-    kForMemory,   // a flag in shared memory
-    kForMessage,  // the caller polls MPI, which moves data only while it is polled
+    kForMemory,   // The caller polls a flag in shared memory.
+    kForMessage,  // The caller polls MPI, which moves data only while it is polled.
   };
 
-  // Lets outstanding messages move while this rank waits outside MPI. Set when MPI is bound.
+  // Polls MPI, so that outstanding messages progress while this rank waits outside MPI. mpi::bind
+  // sets this pointer.
   static inline void (*keep_moving)() = nullptr;
 
   explicit Wait(Reason reason) : reason_(reason), spins_(settings.oversubscribed ? 0 : 1000) {}
@@ -50,10 +55,11 @@ class Wait {
     if (since_ != decltype(since_){}) is_idle = false;
   }
 
-  // Whether a wait for shared memory has got past its spinning.
+  // Whether a wait for shared memory has finished spinning, and so is known to be doing no work.
   static inline std::atomic<bool> is_idle{false};
 
-  // For a profile: the time in which waits have seen nothing happen. Timing slows each poll.
+  // While `is_timed` is set, waits add the time in which nothing happened to `time_idle`. Only the
+  // profiler sets `is_timed`, because reading the clock slows each poll.
   static inline bool is_timed = false;
   static inline std::chrono::steady_clock::duration time_idle{};
 
@@ -61,7 +67,7 @@ class Wait {
 
  private:
   void plain_pause() {
-    if (spins_ == 0) return rest();
+    if (spins_ == 0) return back_off();
     --spins_;
     if (reason_ != kForMemory) return;
 #if defined(__x86_64__)
@@ -71,11 +77,14 @@ class Wait {
 #endif
   }
 
+  // Pauses, and adds the idle time to `time_idle`.
   void timed_pause();
-  void rest();
+  // Pauses after the spinning has ended. How it pauses depends on how long the wait has lasted.
+  void back_off();
 
   Reason reason_;
   int spins_;
+  // When the spinning ended, and when the latest timed poll began. Both are zero until then.
   std::chrono::steady_clock::time_point since_{}, polled_from_{};
 };
 

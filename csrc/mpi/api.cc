@@ -1,3 +1,5 @@
+// Finds the MPI library's functions at run time, and implements small collective helpers on top of
+// them.
 #include "mpi/api.h"
 
 #include <dlfcn.h>
@@ -11,8 +13,10 @@ namespace {
 
 int (*query_cuda_support)() = nullptr;
 
+// Makes MPI advance its outstanding messages.
 void progress() {
-  // A probe that finds a message returns at once, so ask for a tag that no call uses.
+  // Probe for a tag that no call uses, because a probe that finds a message returns at once without
+  // making progress.
   int found = 0;
   Status status;
   Iprobe(constants.any_source, constants.tag_ub, constants.world, &found, &status);
@@ -41,7 +45,7 @@ Handle handle(std::int64_t value) {
 void bind(const std::string& library, const std::map<std::string, std::int64_t>& values) {
   void* const module = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   const auto look_up = [&](const char* name) {
-    // Global symbols come first, so that a preloaded profiler sees our calls.
+    // Search the global symbols first, so that a preloaded MPI profiler intercepts these calls.
     void* const address = dlsym(RTLD_DEFAULT, name);
     return address || !module ? address : dlsym(module, name);
   };

@@ -1,4 +1,6 @@
-// MPI without mpi.h: functions are looked up, and constants handed over, when Python imports us.
+// Calls MPI without including mpi.h, so that one build works with both MPICH and Open MPI. When
+// mpijax starts, bind() looks up the functions in the MPI library that mpi4py has loaded, and
+// receives the values of MPI's constants from Python.
 #pragma once
 
 #include <cstddef>
@@ -12,25 +14,30 @@
 
 namespace mpijax::mpi {
 
+// Storage that is large enough for the MPI_Status of any supported MPI library.
 struct Status {
   alignas(8) std::int32_t words[16] = {};
   int source() const;
   int tag() const;
 };
 
+// The constants and properties of the loaded MPI library.
 struct Constants {
-  bool wide_handles;
-  bool takes_threads;     // MPI_THREAD_MULTIPLE
-  bool overruns_buffers;  // see Transfer::post_receive
+  bool wide_handles;      // Handles are pointers rather than ints.
+  bool takes_threads;     // MPI provides MPI_THREAD_MULTIPLE.
+  bool overruns_buffers;  // MPI may write past a receive buffer; see Transfer::post_receive.
   void* in_place;
   int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;
-  int status_source, status_tag;  // word offsets
+  int status_source, status_tag;  // The indices of MPI_SOURCE and MPI_TAG in Status::words.
   Handle world, byte, int64, float32, float64, sum, prod, max;
 };
 inline Constants constants;
 
+// Throws an Error with MPI's message, unless `code` is MPI_SUCCESS.
 void check(int code, const char* function);
 
+// An MPI function that is looked up at run time. Handle arguments are converted to the library's
+// own handle type. operator() throws Error on failure, and unchecked() returns MPI's error code.
 template <class... Args>
 struct Function {
   const char* name;
@@ -67,6 +74,8 @@ using Out = void*;
 using Ints = const int*;
 using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype);
 
+// Lists the name and the parameter types of each MPI function that mpijax uses.
+// tests/native/mpi_declarations.cc checks the list against mpi.h.
 // clang-format off
 #define MPIJAX_MPI_FUNCTIONS(F)                                                \
   F(Abort, Handle, int)                                                        \
@@ -118,25 +127,29 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
 MPIJAX_MPI_FUNCTIONS(MPIJAX_DECLARE)
 #undef MPIJAX_DECLARE
 
-// `library` is mpi4py's extension module, through which its MPI library can be found.
+// Looks up the MPI functions and fills in `constants` from `values`. `library` is the path of
+// mpi4py's extension module, whose dependencies include the MPI library.
 void bind(const std::string& library, const std::map<std::string, std::int64_t>& values);
 
-// Unless it says that it is not.
+// Returns true unless the MPI library reports that it does not support CUDA memory.
 bool may_be_cuda_aware();
 
+// Converts the integer value of an mpi4py handle to a Handle.
 Handle handle(std::int64_t value);
 
-// Replaces each value by its maximum over the ranks.
+// Replaces each value by its maximum over the ranks. Collective.
 void maximise(Handle comm, std::span<std::int64_t> values);
+// Returns whether `vote` is true on all ranks. Collective.
 bool all_agree(Handle comm, bool vote);
 
-// Collective over the members alone, which become its ranks in that order.
+// Creates a communicator of the given ranks of `parent`, numbered in the order of `members`.
+// Collective over the members only.
 Handle create_subset(Handle parent, std::span<const int> members, int tag);
 
-// A communicator that we made, and free.
+// A communicator that the constructor creates with MPI_Comm_split and the destructor frees.
 class OwnedComm {
  public:
-  // Holds nothing for the color `constants.undefined`.
+  // Collective over `parent`. With the color `constants.undefined`, this rank gets no communicator.
   OwnedComm(Handle parent, int color, int key);
   OwnedComm(const OwnedComm&) = delete;
   ~OwnedComm();

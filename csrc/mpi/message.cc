@@ -1,3 +1,5 @@
+// Builds the datatype of a Message. A single span whose size fits in an int needs no derived
+// datatype.
 #include "mpi/message.h"
 
 #include <algorithm>

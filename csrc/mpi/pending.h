@@ -1,3 +1,4 @@
+// Tracks the MPI requests of non-blocking collectives.
 #pragma once
 
 #include <vector>
@@ -6,12 +7,14 @@
 
 namespace mpijax::mpi {
 
-// Non-blocking collectives that finish together.
+// A set of non-blocking collectives that is finished when all of them are. MPI cannot cancel a
+// collective, so the caller must keep the buffers alive until test() returns true.
 class Pending {
  public:
-  // Where the next call puts its request.
+  // Returns the address to pass as the request argument of the next non-blocking call.
   Handle* add() { return &requests_.emplace_back(); }
 
+  // Polls MPI, and returns whether all the collectives have finished.
   bool test() {
     for (; finished_ < requests_.size(); ++finished_) {
       int flag = 0;

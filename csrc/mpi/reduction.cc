@@ -1,3 +1,4 @@
+// Registers reduction kernels with MPI as user-defined operators, each on first use.
 #include "mpi/reduction.h"
 
 #include <atomic>
@@ -13,7 +14,8 @@ struct Entry {
   const Entry* next;
 };
 
-// A list that only grows, since MPI may apply an operator on any thread that calls into it.
+// The registered kernels. Entries are never changed or removed, so the list can be read without a
+// lock. MPI may apply an operator on any thread that calls MPI.
 std::atomic<const Entry*> entries{nullptr};
 
 template <class Matches>
@@ -23,7 +25,8 @@ const Entry* find(Matches matches) {
   return entry;
 }
 
-// A user function gets no context, so each kernel has a datatype of its own to be known by.
+// The MPI_User_function for all kernels. MPI passes no context to a user function, so each kernel
+// has its own datatype, by which this function finds the kernel.
 void apply(void* in, void* inout, int* count, void* datatype) {
   Handle type;
   std::memcpy(&type.bits, datatype, constants.wide_handles ? 8 : 4);
@@ -45,15 +48,17 @@ Reduction reduction(const Kernel& kernel) {
     return {kernel.element == Element::kFloat32 ? constants.float32 : constants.float64,
             kernel.op == Operator::kSum ? constants.sum : constants.prod};
   }
-  static std::mutex making;  // the progress thread may come here too
-  const std::lock_guard lock(making);
+  // Take a lock, because the progress thread also calls this function.
+  static std::mutex creation_mutex;
+  const std::lock_guard lock(creation_mutex);
   if (const Entry* known = find([&](const Entry& e) { return e.kernel == &kernel; }))
     return known->reduction;
 
   Reduction made;
   Type_contiguous(static_cast<int>(kernel.width), constants.byte, &made.type);
   Type_commit(&made.type);
-  // Only if swapping changes no bit may MPI swap: otherwise the ranks' results would differ.
+  // Declare the operator commutative only if swapping the operands changes no bit. Otherwise MPI
+  // could return different results on different ranks.
   Op_create(apply, kernel.symmetric, &made.op);
   entries = new Entry{&kernel, made, entries};
   return made;

@@ -1,3 +1,4 @@
+// Maps a reduction kernel to the MPI datatype and operator that compute it.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +14,15 @@ struct Reduction {
   Handle op;
 };
 
-// MPI's own operators serve float sums and products. Elsewhere they lose NaNs, saturate or abort,
-// so our kernel becomes a user-defined operator.
+// Returns the datatype and operator for a kernel. Only sums and products of float32 and float64 use
+// MPI's built-in operators. In other cases the built-in operators lose NaNs, saturate or abort, so
+// the kernel is registered as a user-defined operator.
 Reduction reduction(const Kernel& kernel);
+// Returns whether the kernel maps to one of MPI's built-in operators.
 bool is_builtin(const Kernel& kernel);
 
-// Calls visit(offset in bytes, count of elements) for pieces that are small enough for MPI.
+// Splits `bytes` bytes into chunks of whole elements that are small enough for one MPI call, and
+// calls visit(offset in bytes, number of elements) for each chunk.
 template <class Visit>
 void for_each_chunk(const Kernel& kernel, std::size_t bytes, Visit visit) {
   const std::size_t step =

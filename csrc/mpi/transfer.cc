@@ -1,3 +1,5 @@
+// Implements Transfer. Most of this file keeps Open MPI from overrunning a receive buffer when the
+// message is too large; see post_receive.
 #include "mpi/transfer.h"
 
 #include <thread>
@@ -9,16 +11,18 @@
 namespace mpijax::mpi {
 namespace {
 
-// Where a tiny polled receive lands: a guarded layout that is made once is faster than a probe.
-struct Landing {
+// The buffer for tiny polled receives, which are then copied to their destination. Its guarded
+// datatype is created only once, which makes such a receive faster than probing for the size.
+struct BounceBuffer {
   static constexpr std::size_t kBytes = 256;
   std::byte memory[kBytes + 2];
   const Span with_gap[2] = {{memory, kBytes}, {memory + kBytes + 1, 1}};
   const Message message{with_gap};
 };
 
-Landing& landing() {
-  static auto& only = *new Landing;  // never destroyed, since MPI is gone by then
+BounceBuffer& bounce_buffer() {
+  // The buffer is never destroyed, because its datatype cannot be freed after MPI_Finalize.
+  static auto& only = *new BounceBuffer;
   return only;
 }
 
@@ -40,17 +44,21 @@ Transfer::Transfer(Mode mode, Handle comm, std::span<const Span> spans, Envelope
     posted_ = true;
   } else if (mode == kReceive || !constants.overruns_buffers) {
     post_receive(envelope.peer, full_tag(), constants.overruns_buffers);
-  } else if (memory == Memory::kHost && bytes_ <= Landing::kBytes) {
-    post_receive(landing().message, envelope.peer, full_tag());
+  } else if (memory == Memory::kHost && bytes_ <= BounceBuffer::kBytes) {
+    post_receive(bounce_buffer().message, envelope.peer, full_tag());
   }
+  // Any other polled receive is posted by test(), once a probe has found the size of the message.
 }
 
-// Open MPI copies a long message that is too large past the end of a contiguous buffer. A layout
-// with gaps is slower, but safe, so it guards every receive whose size is not known to be right.
+// Posts the receive. If a long message is larger than a contiguous receive buffer, Open MPI writes
+// past the end of the buffer. A datatype with a gap is slower but is truncated safely. `guarded`
+// selects such a datatype, and is set for every Open MPI receive whose size is not known to be
+// right.
 void Transfer::post_receive(int source, int tag, bool guarded) {
   std::vector<Span> with_gaps;
   if (guarded) {
-    // After a probe the message is known to be wrong, and is only being taken out of the way.
+    // A polled receive is guarded only if the probe found the wrong size. That message is received
+    // only to discard it, so the caller's spans are not used.
     if (mode_ == kReceive) with_gaps.assign(spans_.begin(), spans_.end());
     with_gaps.insert(with_gaps.end(), {{&spare_[0], 1}, {&spare_[2], 1}});
   }
@@ -80,7 +88,8 @@ bool Transfer::test() {
   const int code = Test.unchecked(&request_, &flag, &status_);
   done_ = flag || code != 0;
   if (done_) in_flight_.finish();
-  if (done_ && !message_) unpack(landing().memory, spans_, copy_bytes);
+  // A receive without its own Message has used the bounce buffer.
+  if (done_ && !message_) unpack(bounce_buffer().memory, spans_, copy_bytes);
   if (code != 0) {
     int kind = 0;
     Error_class(code, &kind);
@@ -110,8 +119,8 @@ Envelope Transfer::checked() const {
   if (envelope_.peer == constants.proc_null) return {constants.proc_null, constants.any_tag, 0};
   const Envelope found{status_.source(), status_.tag() % user_tags(), status_.tag() / user_tags()};
   if (found.phase != envelope_.phase) {
-    throw Error("mismatch: a receive with ANY_TAG met a derivative from rank ", found.peer,
-                ". All ranks must differentiate the same calls.");
+    throw Error("mismatch: a receive with ANY_TAG matched a message from rank ", found.peer,
+                " that carries a derivative. All ranks must differentiate the same calls.");
   }
   const std::size_t sent = probed_bytes_ ? *probed_bytes_ : truncated_ ? SIZE_MAX : arrived_bytes();
   if (sent != bytes_) {

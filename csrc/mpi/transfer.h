@@ -1,3 +1,4 @@
+// A non-blocking send or receive that checks the size of the received message.
 #pragma once
 
 #include <optional>
@@ -11,24 +12,28 @@
 
 namespace mpijax::mpi {
 
-// Tags above the users' carry derivatives, so that a backward message meets no forward receive.
+// Returns the number of tags that users may choose from. The higher MPI tags carry derivatives, so
+// that a message of the backward pass never matches a receive of the forward pass.
 inline int user_tags() { return constants.tag_ub / 4 + 1; }
 
+// The fields by which MPI matches a message. The MPI tag is tag + phase * user_tags().
 struct Envelope {
-  int peer;   // or proc_null, or any_source
-  int tag;    // below user_tags(), or any_tag
-  int phase;  // 0 for values
+  int peer;   // A rank, proc_null or any_source.
+  int tag;    // A tag below user_tags(), or any_tag.
+  int phase;  // 0 for values, and greater than 0 for derivatives.
 };
 
-// One point-to-point message in flight. Its memory, and the list of it, must stay until `test`
-// gives true.
+// One point-to-point message in flight. The constructor starts the transfer, and the caller polls
+// test(). The caller must keep both the array of spans and their memory alive until test() returns
+// true or the Transfer is destroyed.
 class Transfer {
  public:
   enum Mode {
     kSend,
     kReceive,
-    // A receive that its caller polls until it is done. There is thus only one at a time, and it
-    // may be posted late.
+    // A receive that the caller polls until it has finished. At most one polled receive may exist
+    // at a time. It may therefore use a shared buffer, or be posted only after a probe has found
+    // the message.
     kPolledReceive,
   };
 
@@ -36,15 +41,19 @@ class Transfer {
            Memory memory = Memory::kHost);
 
   Transfer(const Transfer&) = delete;
-  // Waits for MPI to let go of the memory. If it never does, the watchdog ends the job.
+  // Cancels an unfinished receive, and waits until MPI no longer uses the memory. If that never
+  // happens, the watchdog ends the job.
   ~Transfer();
 
+  // Polls MPI, and returns whether the transfer has finished.
   bool test();
+  // Asks MPI to cancel an unfinished receive. A send is not cancelled.
   void cancel();
-  // Tells the watchdog whom a wait for this is for.
+  // Records the peer in the journal, so that the watchdog knows which rank this rank waits for.
   void announce() const;
 
-  // For a finished receive: throws unless the message was the expected one, and says whose it was.
+  // Returns the actual source and tag of a finished receive. Throws RecoverableError if the message
+  // had the wrong size, and Error if it had the wrong phase.
   Envelope checked() const;
 
  private:
@@ -66,6 +75,7 @@ class Transfer {
   bool done_;
   bool posted_ = false;
   bool truncated_ = false;
+  // The first and last bytes end the datatype of a guarded receive, and the middle byte is the gap.
   std::byte spare_[3];
 };
 

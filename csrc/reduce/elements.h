@@ -1,4 +1,5 @@
-// Element types and operators, free of branches where that lets the compiler vectorise them.
+// The element formats and binary operators from which the reduction kernels are built. The code
+// avoids branches where that lets the compiler vectorise it.
 #pragma once
 
 #include <bit>
@@ -11,7 +12,9 @@
 
 namespace mpijax {
 
-// How an element is stored, and the type in which it is accumulated.
+// A format defines `Stored`, the type of an element in memory, and `Wide`, the type in which
+// elements are accumulated. `load` and `store` convert between the two. Plain is the format that
+// needs no conversion.
 template <class T>
 struct Plain {
   using Stored = T;
@@ -20,6 +23,7 @@ struct Plain {
   static Stored store(Wide value) { return value; }
 };
 
+// bfloat16, accumulated as float. `store` rounds to nearest, with ties to even.
 struct Bfloat16 {
   using Stored = std::uint16_t;
   using Wide = float;
@@ -31,7 +35,8 @@ struct Bfloat16 {
   }
 };
 
-// Subnormals are converted with normal floats only: XLA's threads flush the others to zero.
+// IEEE half precision, accumulated as float. The conversions of subnormal halves use only normal
+// floats, because XLA's threads flush subnormal floats to zero.
 struct Float16 {
   using Stored = std::uint16_t;
   using Wide = float;
@@ -49,7 +54,8 @@ struct Float16 {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = bits & 0x7fffffff;
     const float size = std::bit_cast<float>(magnitude);
-    // Adding one half leaves the value, rounded to units of 2^-24, in the low bits.
+    // For a subnormal result, adding 0.5 rounds the value to a multiple of 2^-24 and leaves that
+    // multiple in the low bits of the float.
     const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(size + 0.5f) - 0x3f000000;
     const std::uint32_t normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
     std::uint32_t half = size < 0x1p-14f ? subnormal : normal;
@@ -64,10 +70,11 @@ struct Complex {
   T re, im;
 };
 
+// The signed integer type with the size of a float type.
 template <class Float>
 using BitsOf = std::conditional_t<sizeof(Float) == 4, std::int32_t, std::int64_t>;
 
-// Integers come here unsigned, so that they wrap.
+// Sum and Prod are applied to signed integers as unsigned integers, so that overflow wraps around.
 struct Sum {
   template <class T>
   static T apply(T a, T b) {
@@ -80,8 +87,9 @@ struct Prod {
   static T apply(T a, T b) {
     return static_cast<T>(std::common_type_t<T, unsigned>{a} * b);
   }
-  // GCC 12 fuses a subtraction beside an addition with their products, in spite of
-  // -ffp-contract=off, and the ranks' bits then differ. So the sign is flipped as a bit.
+  // Multiplies complex numbers. The subtraction is written as an addition with a flipped sign bit,
+  // because GCC 12 fuses a subtraction next to an addition with their products even under
+  // -ffp-contract=off. The results would then differ between ranks in the last bit.
   template <class T>
   static Complex<T> apply(Complex<T> a, Complex<T> b) {
     constexpr auto kSign = std::numeric_limits<BitsOf<T>>::min();
@@ -111,6 +119,8 @@ struct Xor {
   }
 };
 
+// The maximum if kLargest is set, and otherwise the minimum. NaN propagates, and -0.0 is less than
+// 0.0.
 template <bool kLargest>
 struct Extreme {
   template <class T>
@@ -118,7 +128,7 @@ struct Extreme {
     return kLargest ? a > b : a < b;
   }
 
-  // An integer that orders like the float, with -0.0 below 0.0.
+  // Returns an integer that sorts like the float, with -0.0 below 0.0.
   template <class T>
   static auto key(T value) {
     using Bits = BitsOf<T>;
@@ -129,7 +139,8 @@ struct Extreme {
   template <class T>
   static T apply(T a, T b) {
     if constexpr (std::is_floating_point_v<T>) {
-      // The two picks differ only for zeros of both signs, and for NaN, which becomes all ones.
+      // `one` and `other` differ only for NaN and for zeros of opposite signs. Combining their bits
+      // picks the right zero. If either operand is NaN, all bits are set, which is a NaN.
       using Bits = BitsOf<T>;
       const auto one = std::bit_cast<Bits>(beats(a, b) ? a : b);
       const auto other = std::bit_cast<Bits>(beats(b, a) ? b : a);
@@ -142,6 +153,8 @@ struct Extreme {
 
   template <class T>
   static Complex<T> apply(Complex<T> a, Complex<T> b) {
+    // Compare the real parts, then the imaginary parts, and then the signs of zeros. The first
+    // operand that contains a NaN wins.
     const bool by_sign =
         (key(a.re) == key(b.re)) ? beats(key(a.im), key(b.im)) : beats(key(a.re), key(b.re));
     const bool by_value = beats(a.re, b.re) | ((a.re == b.re) & beats(a.im, b.im));
@@ -151,11 +164,13 @@ struct Extreme {
   }
 };
 
+// Computes log(exp(a) + exp(b)) without overflow. A complex result has its phase in [-pi, pi].
 struct LogAddExp {
   template <class T>
   static T apply(T a, T b) {
     const T gap = a - b;
-    if (gap != gap) return a + b;  // a NaN, or infinities of one sign
+    // The gap is NaN if an operand is NaN, or if both are the same infinity.
+    if (gap != gap) return a + b;
     return (gap > 0 ? a : b) + std::log1p(std::exp(-std::abs(gap)));
   }
 
@@ -164,7 +179,8 @@ struct LogAddExp {
     if (b.re > a.re) std::swap(a, b);
     std::complex<double> sum(a.re, a.im);
     if (b.re != -std::numeric_limits<T>::infinity()) {
-      const double gap = a.re == b.re ? 0 : double{b.re} - a.re;  // 0 for two infinities too
+      // Test for equality first, because the difference of two equal infinities would be NaN.
+      const double gap = a.re == b.re ? 0 : double{b.re} - a.re;
       const auto z = std::exp(std::complex<double>(gap, double{b.im} - a.im));
       const double log_norm = std::norm(z) < 0.25 ? std::log1p(2 * z.real() + std::norm(z))
                                                   : std::log(std::norm(1.0 + z));

@@ -1,23 +1,27 @@
-// The loops of the kernels, compiled once for each instruction set.
+// The inner loops of the reduction kernels, which are compiled once for each instruction set.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 
+// MPIJAX_INDEPENDENT lets the compiler vectorise the next loop although its output may be one of
+// its inputs.
 #if defined(__clang__)
 #define MPIJAX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define MPIJAX_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-// Under a sanitizer the copies for each instruction set would triple the build, to check the same
-// code.
+// Compile AVX2 and AVX-512 variants on x86-64, except under AddressSanitizer. There the variants
+// would triple the build time and only check the same code again.
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
-#define MPIJAX_WIDE_COPIES
+#define MPIJAX_ISA_VARIANTS
 #endif
 
 namespace mpijax {
 
+// Implements the functions of a Kernel (see kernel.h) for one format and one operator from
+// elements.h or summaries.h. With kAverage, the result is divided by the number of operands.
 template <class Format, class Op, bool kAverage>
 struct Loops {
   using Stored = typename Format::Stored;
@@ -42,7 +46,8 @@ struct Loops {
       }
       return;
     }
-    constexpr std::size_t kBlock = 4096 / sizeof(Wide);  // stays in the first-level cache
+    // Accumulate in blocks that are small enough to stay in the L1 cache.
+    constexpr std::size_t kBlock = 4096 / sizeof(Wide);
     Wide totals[kBlock];
     for (std::size_t start = 0; start < count; start += kBlock) {
       const std::size_t size = std::min(kBlock, count - start);
@@ -72,22 +77,25 @@ struct Loops {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
+// Returns the widest instruction set that this build and this processor both support.
 inline Isa best_isa() {
-#ifdef MPIJAX_WIDE_COPIES
+#ifdef MPIJAX_ISA_VARIANTS
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return Isa::kAvx512;
   if (__builtin_cpu_supports("avx2")) return Isa::kAvx2;
 #endif
   return Isa::kBaseline;
 }
 
-// `flatten` inlines the whole loop into each copy, so no shared function gets wider instructions.
+// Compiles kLoop once for each instruction set; best() returns the variant for this processor.
+// `flatten` inlines everything that the loop calls into each variant, so no function that the
+// variants share is compiled with instructions that the processor may lack.
 template <auto kLoop>
-struct Copies;
+struct IsaVariants;
 
 template <class... Args, void (*kLoop)(Args...)>
-struct Copies<kLoop> {
+struct IsaVariants<kLoop> {
   [[gnu::flatten]] static void baseline(Args... args) { kLoop(args...); }
-#ifdef MPIJAX_WIDE_COPIES
+#ifdef MPIJAX_ISA_VARIANTS
   [[gnu::flatten, gnu::target("avx2")]] static void avx2(Args... args) { kLoop(args...); }
   [[gnu::flatten, gnu::target("avx512bw,avx512vl")]] static void avx512(Args... args) {
     kLoop(args...);
@@ -95,7 +103,7 @@ struct Copies<kLoop> {
 #endif
 
   static auto best() {
-#ifdef MPIJAX_WIDE_COPIES
+#ifdef MPIJAX_ISA_VARIANTS
     if (best_isa() == Isa::kAvx512) return &avx512;
     if (best_isa() == Isa::kAvx2) return &avx2;
 #endif

@@ -1,3 +1,4 @@
+// Builds the table of reduction kernels for every supported operator and element type.
 #include "reduce/kernel.h"
 
 #include <iterator>
@@ -12,6 +13,8 @@ namespace {
 using enum Operator;
 using enum Element;
 
+// Owns the kernels. Several entries may point to one kernel: a complex sum, for example, uses the
+// kernel of the real sum.
 class Table {
  public:
   Table() {
@@ -26,7 +29,8 @@ class Table {
     add_floats<Bfloat16>(kBfloat16, kFloat32);
     add_complex<float>(kComplex64, kFloat32);
     add_complex<double>(kComplex128, kFloat64);
-    // A request gathers by or-ing rows that are zero on all ranks but one.
+    // Define a bitwise or for floats too. A non-blocking gather is implemented as a bitwise or of
+    // rows that are zero on all ranks but one.
     for (Element element : {kFloat16, kBfloat16, kFloat32, kFloat64, kComplex64, kComplex128}) {
       at(kOr, element) = at(kOr, kUint8);
     }
@@ -59,13 +63,15 @@ class Table {
     return kernel;
   }
 
+  // Adds a kernel that is vectorised for the best instruction set.
   template <class Format, class Op, bool kAverage = false>
   Kernel& add(Operator op, Element element) {
     return put(op, element, sizeof(typename Format::Stored),
-               Copies<&Loops<Format, Op, kAverage>::fold>::best());
+               IsaVariants<&Loops<Format, Op, kAverage>::fold>::best());
   }
 
-  // For operators that spend their time in libm or in branches.
+  // Adds a kernel for the baseline instruction set only. This suits operators that spend their time
+  // in libm or in branches, and so gain nothing from wider vectors.
   template <class Format, class Op>
   Kernel& add_scalar(Operator op, Element element) {
     return put(op, element, sizeof(typename Format::Stored), &Loops<Format, Op, false>::fold);
@@ -93,12 +99,13 @@ class Table {
     add<Bits, Extreme<false>>(kMin, without);
   }
 
+  // Fills in the kernel's `partial`, `widen` and `finish`.
   template <class Format, bool kAverage>
-  static void in_parts(Kernel& kernel, const Kernel* partial) {
+  static void add_partial_form(Kernel& kernel, const Kernel* partial) {
     using Conversions = Loops<Format, Sum, kAverage>;
     kernel.partial = partial;
-    kernel.finish = Copies<&Conversions::finish>::best();
-    if (partial->element != kernel.element) kernel.widen = Copies<&Conversions::widen>::best();
+    kernel.finish = IsaVariants<&Conversions::finish>::best();
+    if (partial->element != kernel.element) kernel.widen = IsaVariants<&Conversions::widen>::best();
   }
 
   template <class Format>
@@ -107,9 +114,9 @@ class Table {
     add<Format, Extreme<false>>(kMin, element);
     for (Kernel* kernel : {&add<Format, Sum>(kSum, element), &add<Format, Prod>(kProd, element),
                            &add_scalar<Format, LogAddExp>(kLogAddExp, element)}) {
-      if (element != wide) in_parts<Format, false>(*kernel, at(kernel->op, wide));
+      if (element != wide) add_partial_form<Format, false>(*kernel, at(kernel->op, wide));
     }
-    in_parts<Format, true>(add<Format, Sum, true>(kMean, element), at(kSum, wide));
+    add_partial_form<Format, true>(add<Format, Sum, true>(kMean, element), at(kSum, wide));
   }
 
   template <class T>
@@ -117,12 +124,14 @@ class Table {
     using Format = Plain<Complex<T>>;
     for (Operator op : {kSum, kMean}) at(op, element) = at(op, real);
     add<Format, Prod>(kProd, element);
-    add<Format, Extreme<true>>(kMax, element).symmetric = false;  // the first NaN wins
+    // The complex maximum and minimum are not symmetric, because the first operand with a NaN wins.
+    add<Format, Extreme<true>>(kMax, element).symmetric = false;
     add<Format, Extreme<false>>(kMin, element).symmetric = false;
     add_scalar<Format, LogAddExp>(kLogAddExp, element).symmetric = false;
   }
 
-  // `Wide` has the range for the square of any `T`.
+  // Adds the merges of statistics for element type T. `Wide` must have enough range for the square
+  // of any T.
   template <class T, class Double, class Wide = Double>
   void add_summaries(Element element) {
     add_scalar<Record<T, Double, 3>, MergeLogSums>(kLogSum, element).symmetric = false;

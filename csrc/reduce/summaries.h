@@ -1,5 +1,6 @@
-// Records that summarise samples, and how two of them merge. Python builds them along the last
-// axis of an array (mpijax/_summaries/). They are merged in double precision or better.
+// The records that summarise a rank's samples, and the operators that merge two records. Python
+// builds the records along the last axis of an array (see mpijax/_summaries/). Floating-point
+// records are merged in double precision or better.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +12,8 @@
 
 namespace mpijax {
 
+// The format (see elements.h) of a record with kFields fields, which are stored as T and merged as
+// WideT.
 template <class T, class WideT, std::size_t kFields>
 struct Record {
   using Stored = std::array<T, kFields>;
@@ -26,13 +29,15 @@ struct Record {
   static Stored store(const Wide& record) { return convert<Stored>(record); }
 };
 
-// 64-bit counts travel as two words, low then high, since a program may have no 64-bit types.
+// Adds `more` to `count`. A 64-bit count is stored as two 32-bit words, the low word first, because
+// a JAX program may have 64-bit types disabled.
 inline void add_count(std::uint32_t* count, const std::uint32_t* more) {
   count[0] += more[0];
   count[1] += more[1] + (count[0] < more[0]);
 }
 
-// A bounded count is followed by its limit, which is the same on all ranks.
+// Adds the counts of two records. In a bounded count, two more words hold a limit. The limit is the
+// same on all ranks, so the first record's limit is kept.
 struct MergeCounts {
   template <class R>
   static R apply(R a, const R& b) {
@@ -41,7 +46,9 @@ struct MergeCounts {
   }
 };
 
-// (count, index of the first largest key, key of four words), over samples joined in rank order.
+// Merges argmax records of eight words: a count (two words), the index of the first largest key
+// (two words), and that key (four words). Indices refer to the samples of all ranks concatenated in
+// rank order, so the second record's index is offset by the first record's count.
 struct MergeFirstMax {
   template <class R>
   static R apply(R a, R b) {
@@ -56,11 +63,12 @@ struct MergeFirstMax {
   }
 };
 
-// exp(from - to), which is 1 for equal infinities too.
+// Returns exp(from - to), or 1 if `from` and `to` are the same infinity.
 inline double rescale(double from, double to) { return from == to ? 1.0 : std::exp(from - to); }
 
-// (shift, top, rest) stands for exp(shift) * (top + rest). `top` holds the terms at the shift
-// itself, apart from the others so that log1p can keep the digits of a tiny `rest`.
+// Merges logsumexp records. The record (shift, top, rest) represents exp(shift) * (top + rest).
+// `top` sums the terms whose exponent equals the shift. Those terms are kept apart from `rest` so
+// that log1p can preserve the digits of a tiny `rest`.
 struct MergeLogSums {
   template <class R>
   static R apply(R a, R b) {
@@ -70,7 +78,8 @@ struct MergeLogSums {
   }
 };
 
-// value * 2^exponent, for an exponent that is a field of a record.
+// Returns value * 2^exponent. The exponent is an integer, but has type T because it is a field of a
+// record.
 template <class T>
 T scaled(T value, T exponent) {
   using Real = decltype(std::real(value));
@@ -78,20 +87,22 @@ T scaled(T value, T exponent) {
   return value * std::ldexp(Real{1}, static_cast<int>(std::real(exponent)));
 }
 
-// (exponent, value) stands for value * 2^exponent. The larger exponent is kept, whatever the
-// values.
+// Adds two records (exponent, value), each of which represents value * 2^exponent. The result has
+// the larger exponent, whatever the values are.
 struct MergeScaledSums {
   template <class R>
   static R apply(R a, R b) {
     if (std::real(b[0]) > std::real(a[0])) std::swap(a, b);
-    // An infinite value would turn into NaN if its factor underflowed.
+    // Clamp the difference of the exponents, so that the scale factor does not underflow to zero
+    // and turn an infinite value into NaN.
     b[0] = std::max<double>(std::real(b[0] - a[0]), std::numeric_limits<double>::min_exponent);
     return {a[0], a[1] + scaled(b[1], b[0])};
   }
 };
 
-// The six fields of MergeMoments, then binary exponents for the weight and the last moment, which
-// may lie outside the range of T.
+// The format of the records of MergeMoments. The six fields are followed in memory by binary
+// exponents for the weight and for the second moment, because those two values may lie outside the
+// range of T.
 template <class T, class WideT>
 struct MomentsRecord {
   using Stored = std::array<T, 8>;
@@ -114,8 +125,12 @@ struct MomentsRecord {
   }
 };
 
-// (weight shift, value shift, weight, mean of x, mean of y, mean of centred x * conj(centred y)).
-// The weight is in units of exp(weight shift), and x and y are in units of exp(value shift).
+// Merges weighted means and covariances. The fields of a record are:
+// - [0] the weight shift: the weight is in units of exp(weight shift);
+// - [1] the value shift: x and y are in units of exp(value shift);
+// - [2] the total weight;
+// - [3] and [4] the means of x and of y;
+// - [5] the mean of (x - mean of x) * conj(y - mean of y).
 struct MergeMoments {
   template <class T>
   static T conjugate(T value) {
@@ -126,6 +141,7 @@ struct MergeMoments {
     return std::conj(value);
   }
 
+  // Returns the same record, rescaled to the given shifts.
   template <class R, class Real>
   static R in_units(const R& r, Real weight_shift, Real value_shift) {
     const Real weight = rescale(std::real(r[0]), weight_shift);
@@ -138,7 +154,8 @@ struct MergeMoments {
   static R apply(R a, R b) {
     using Real = decltype(std::real(a[0]));
     if (a[2] == Real{0}) std::swap(a, b);
-    if (b[2] == Real{0}) {  // a NaN counts without any weight, as it does within a rank
+    if (b[2] == Real{0}) {
+      // Propagate NaN even from a record of zero weight, as the local computation on a rank does.
       for (int i : {3, 4, 5}) a[i] += Real{0} * b[i];
       return a;
     }
@@ -146,7 +163,8 @@ struct MergeMoments {
     const Real value_shift = std::max(std::real(a[1]), std::real(b[1]));
     a = in_units(a, weight_shift, value_shift);
     b = in_units(b, weight_shift, value_shift);
-    if (std::real(b[2]) > std::real(a[2])) std::swap(a, b);  // step from the heavier mean
+    // Update the record with the larger weight, so that the correction to its means is small.
+    if (std::real(b[2]) > std::real(a[2])) std::swap(a, b);
     const Real weight = std::real(a[2]) + std::real(b[2]);
     const Real share = std::real(b[2]) / weight;
     const auto step = [share](auto from, auto to) {

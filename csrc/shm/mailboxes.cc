@@ -1,3 +1,4 @@
+// Copies the pieces of messages into and out of the mailbox slots.
 #include "shm/mailboxes.h"
 
 #include <algorithm>
@@ -25,9 +26,11 @@ bool Mailboxes::receive(int writer, Message& message) {
     Slot& theirs = slot(writer, i);
     if (theirs.address.load(std::memory_order_acquire) != expected) continue;
     if (theirs.label != message.label || theirs.message_bytes != message.span.bytes) {
-      throw Error("mismatch: rank ", message.peer, " made another call, of ", theirs.message_bytes,
-                  " bytes: its operation, shapes, dtypes or arguments differ, or did in an earlier "
-                  "shift or exchange");
+      throw Error(
+          "mismatch: rank ", message.peer, " made a different call, which sent ",
+          theirs.message_bytes,
+          " bytes. Its operation, shapes, dtypes or arguments differ from this rank's, here or in "
+          "an earlier shift or exchange. All ranks must make the same calls in the same order.");
     }
     const std::size_t bytes = std::min(kPieceBytes, message.span.bytes - message.done);
     copy_bytes(message.span.data + message.done, theirs.payload(), bytes);

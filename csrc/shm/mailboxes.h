@@ -1,4 +1,5 @@
-// Messages between the ranks of a node, for which a rank waits for its partners only.
+// Point-to-point messages between the ranks of one node, through shared memory. Unlike in a step
+// (see steps.h), a rank waits only for its peers.
 #pragma once
 
 #include <atomic>
@@ -9,24 +10,32 @@
 
 namespace mpijax::shm {
 
-// One message on its way out or in.
+// A message that is being sent or received, with its progress. The caller keeps the memory of
+// `span` alive until `finished` is set.
 struct Message {
-  int peer;  // in the caller's own numbering
+  int peer;  // The peer's rank in the caller's communicator.
   Span span;
-  std::uint64_t label;  // the same at both ends
-  std::size_t done = 0;
+  std::uint64_t label;   // Identifies the call; the sender and the receiver must agree.
+  std::size_t done = 0;  // The number of bytes copied so far.
   bool finished = false;
 };
 
-// Each rank has a few slots, which it fills in turn with pieces of its messages and addresses to
-// their readers. A reader hands a slot back by clearing the address.
+// One rank's view of the mailboxes of a node. Each rank owns a ring of kSlots slots. A sender
+// copies one piece of a message into its next slot and then sets the slot's address, which names
+// the reader. The reader copies the piece out and frees the slot by clearing the address.
+//
+// Pieces between two ranks arrive in order. The caller must finish one message to or from a peer
+// before it starts the next message in the same direction with that peer.
 class Mailboxes {
   static constexpr std::size_t kSlots = 4, kPieceBytes = 64 << 10;
 
   struct alignas(64) Slot {
-    std::atomic<std::uint64_t> address;  // the reader, and the piece's number among those for it
+    // The reader, and the sequence number of the piece among those for that reader. 0 if the slot
+    // is free.
+    std::atomic<std::uint64_t> address;
     std::uint64_t label, message_bytes;
-    std::byte tiny[40];  // shares the cache line of the address
+    // A tiny message is stored here, in the same cache line as the address.
+    std::byte tiny[40];
     alignas(128) std::byte piece[kPieceBytes];
 
     std::byte* payload() { return message_bytes <= sizeof tiny ? tiny : piece; }
@@ -35,15 +44,19 @@ class Mailboxes {
  public:
   static constexpr std::size_t kBytesPerRank = round_up(kSlots * sizeof(Slot), 4096);
 
-  // `memory` is zeroed, and has kBytesPerRank for each of `size` ranks.
+  // `memory` must be zeroed and have kBytesPerRank bytes for each of the `size` ranks. The caller
+  // keeps the memory mapped.
   Mailboxes(std::byte* memory, int rank, int size)
       : memory_(memory), rank_(rank), sent_(size), received_(size) {}
 
-  // Each moves one piece if it can, and says whether it did. Parcels for one peer go one at a time.
+  // Sends one piece of the message if the next slot is free, and returns whether it did. `reader`
+  // is a rank within the node.
   bool send(int reader, Message& message);
-  // Throws if the sender's label or size is not the message's.
+  // Receives one piece of the message if it has arrived, and returns whether it did. Throws if the
+  // sender's label or size differs from that of `message`.
   bool receive(int writer, Message& message);
-  // The rank that has yet to read this rank's next slot, or -1. It may be an earlier message's.
+  // Returns the rank that has not yet read this rank's next slot, or -1 if the slot is free. That
+  // rank may be the reader of an earlier message.
   int holder() const { return static_cast<int>(slot(rank_, next_slot_).address & 0xffff) - 1; }
 
  private:
@@ -57,7 +70,7 @@ class Mailboxes {
   std::byte* memory_;
   int rank_;
   std::size_t next_slot_ = 0;
-  std::vector<std::uint64_t> sent_, received_;  // pieces, by peer
+  std::vector<std::uint64_t> sent_, received_;  // The number of pieces so far, for each peer.
 };
 
 }  // namespace mpijax::shm

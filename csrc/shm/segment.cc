@@ -1,3 +1,4 @@
+// Sets up a Segment: rank 0 creates a file and broadcasts its path, and every rank maps that file.
 #include "shm/segment.h"
 
 #include <fcntl.h>
@@ -14,37 +15,40 @@
 namespace mpijax::shm {
 namespace {
 
-// What rank 0 tells the others. The numbers prove that the path leads them to the same file.
-struct Offer {
+// The file that rank 0 has created. The device and inode numbers let the other ranks verify that
+// the path leads them to the same file.
+struct FileInfo {
   char path[512] = {};
   dev_t device = 0;
   ino_t inode = 0;
 };
 
-int create(Offer& offer, std::size_t bytes, Segment::Source source) {
+// Creates the file, and returns its descriptor or -1. `info.inode` stays 0 if any step fails.
+int create(FileInfo& info, std::size_t bytes, Segment::Source source) {
   int file;
   if (source == Segment::kNamedFile) {
-    std::snprintf(offer.path, sizeof offer.path, "%s/mpijax-XXXXXX", settings.shm_dir.c_str());
-    file = mkostemp(offer.path, O_CLOEXEC);
+    std::snprintf(info.path, sizeof info.path, "%s/mpijax-XXXXXX", settings.shm_dir.c_str());
+    file = mkostemp(info.path, O_CLOEXEC);
   } else {
     file = source == Segment::kAnonymous
                ? memfd_create("mpijax", MFD_CLOEXEC)
                : open(settings.shm_dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    std::snprintf(offer.path, sizeof offer.path, "/proc/%d/fd/%d", getpid(), file);
+    std::snprintf(info.path, sizeof info.path, "/proc/%d/fd/%d", getpid(), file);
   }
   struct stat status;
   if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0 && fstat(file, &status) == 0) {
-    offer.device = status.st_dev;
-    offer.inode = status.st_ino;
+    info.device = status.st_dev;
+    info.inode = status.st_ino;
   }
   return file;
 }
 
-int accept(const Offer& offer) {
+// Opens rank 0's file and returns the descriptor, or -1 if the path does not lead to that file.
+int open_existing(const FileInfo& info) {
   struct stat status;
-  if (stat(offer.path, &status) != 0) return -1;
-  if (status.st_dev != offer.device || status.st_ino != offer.inode) return -1;
-  return open(offer.path, O_RDWR | O_CLOEXEC);
+  if (stat(info.path, &status) != 0) return -1;
+  if (status.st_dev != info.device || status.st_ino != info.inode) return -1;
+  return open(info.path, O_RDWR | O_CLOEXEC);
 }
 
 }  // namespace
@@ -59,19 +63,20 @@ std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes, Sou
   segment->bytes_ = part_bytes * group.size;
   int& file = segment->file_;
 
-  Offer offer;
-  if (group.rank == 0) file = create(offer, segment->bytes_, source);
-  mpi::Bcast(&offer, sizeof offer, mpi::constants.byte, 0, group.comm);
-  if (group.rank != 0) file = accept(offer);
+  FileInfo info;
+  if (group.rank == 0) file = create(info, segment->bytes_, source);
+  mpi::Bcast(&info, sizeof info, mpi::constants.byte, 0, group.comm);
+  if (group.rank != 0) file = open_existing(info);
 
-  // Reserving now turns a later SIGBUS into a fallback, and puts each part near its own rank.
+  // Each rank reserves its own part now. A full file system then makes the caller fall back,
+  // instead of raising SIGBUS later, and each part is allocated on its own rank's NUMA node.
   const auto part = static_cast<off_t>(part_bytes);
-  if (file >= 0 && offer.inode != 0 && posix_fallocate(file, group.rank * part, part) == 0) {
+  if (file >= 0 && info.inode != 0 && posix_fallocate(file, group.rank * part, part) == 0) {
     void* const data = mmap(nullptr, segment->bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (data != MAP_FAILED) segment->data_ = static_cast<std::byte*>(data);
   }
   const bool mapped = mpi::all_agree(group.comm, segment->data_ != nullptr);
-  if (source == kNamedFile && group.rank == 0 && file >= 0) unlink(offer.path);
+  if (source == kNamedFile && group.rank == 0 && file >= 0) unlink(info.path);
   return mapped ? std::move(segment) : nullptr;
 }
 

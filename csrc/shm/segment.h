@@ -1,3 +1,4 @@
+// Creates memory that is shared by the ranks of one node.
 #pragma once
 
 #include <cstddef>
@@ -7,19 +8,26 @@
 
 namespace mpijax::shm {
 
-// Zeroed memory that the ranks of one node share: one part for each. It has no name in the file
-// system, so it goes when the last of them does, however that happens.
+// A mapping of zeroed shared memory, with one part of equal size for each rank. Once created, the
+// memory has no name in the file system. The kernel therefore frees the memory when the last rank
+// unmaps it or exits, even after a crash.
 class Segment {
  public:
+  // The kind of file that backs the memory.
   enum Source {
-    kUnnamedFile,  // in settings.shm_dir, and reached through /proc
-    kNamedFile,    // has a name for a moment, for ranks in containers that hide each other in /proc
-    kAnonymous,    // needs no directory, and is reached through /proc
+    // A file without a name in settings.shm_dir, which the other ranks open through /proc.
+    kUnnamedFile,
+    // A file in settings.shm_dir that is unlinked as soon as all ranks have opened it. This works
+    // for ranks in containers that cannot see each other in /proc.
+    kNamedFile,
+    // A memfd, which needs no directory. The other ranks open it through /proc.
+    kAnonymous,
   };
 
-  // Collective. Null on all ranks if one of them cannot reserve its part.
+  // Creates a segment and maps it on all ranks. Collective. Returns null on all ranks if any rank
+  // cannot open the file, reserve its part or map the memory.
   static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes, Source source);
-  // From a file of either kind.
+  // Tries kUnnamedFile first, and then kNamedFile.
   static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes);
 
   Segment() = default;
@@ -28,7 +36,8 @@ class Segment {
 
   std::byte* data() const { return data_; }
   int file() const { return file_; }
-  // The memory stays, and no longer counts against the limit on open files.
+  // Closes the file descriptor, so that it does not count against the limit on open files. The
+  // memory stays mapped.
   void close_file();
 
  private:

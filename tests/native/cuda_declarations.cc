@@ -1,4 +1,5 @@
-// Compiles only if csrc/gpu agrees with NVIDIA's headers.
+// Checks the declarations of CUDA and NCCL in csrc/gpu against NVIDIA's headers. The test passes if
+// this file compiles.
 #include <cuda.h>
 #include <nccl.h>
 

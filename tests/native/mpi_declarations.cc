@@ -1,4 +1,5 @@
-// Compiles only if csrc/mpi/api.h agrees with this MPI's header.
+// Checks the declarations in csrc/mpi/api.h against the installed mpi.h. The test passes if this
+// file compiles.
 #define MPICH_SKIP_MPICXX
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>

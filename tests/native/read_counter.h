@@ -1,11 +1,13 @@
-// Counts the cache lines that a thread really reads, by wrapping ThreadSanitizer's own hooks.
+// Counts the cache lines that a thread reads, by wrapping the hooks that ThreadSanitizer inserts
+// for memory accesses.
 #pragma once
 
 #include <cstddef>
 
-// From now on this thread's reads within `memory` are counted, by distinct cache lines.
+// Starts counting the distinct cache lines that this thread reads within `memory`.
 void watch_reads(const std::byte* memory, std::size_t bytes);
 
-// The most lines that it read in one step since the last call. A step runs from one of its own
-// 64-bit atomic stores to the next, so it has the data of one meeting and the flags of one.
+// Returns the largest number of cache lines that this thread has read in one step, and resets that
+// maximum. A step is measured from one 64-bit atomic store of this thread to the next, so it covers
+// the flags and the data of one synchronisation.
 std::size_t take_most_lines();

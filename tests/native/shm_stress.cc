@@ -1,5 +1,6 @@
-// The shared-memory collectives with threads for ranks, for ThreadSanitizer. It checks the
-// protocol against the C++ memory model, and so against weaker processors than this one.
+// Runs the shared-memory collectives and mailboxes under ThreadSanitizer, with one thread for each
+// rank. The sanitizer checks the protocol against the C++ memory model, so the result also holds
+// for processors with weaker memory ordering than the one that runs the test.
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -16,8 +17,9 @@
 
 using namespace mpijax;
 
+// These definitions replace journal/wait.cc, which would use the process-wide journal.
 void Wait::timed_pause() { std::abort(); }
-void Wait::rest() { std::this_thread::yield(); }
+void Wait::back_off() { std::this_thread::yield(); }
 
 namespace {
 
@@ -35,7 +37,7 @@ Leaf leaf_of(std::vector<Value>& in, std::vector<Value>& out, std::size_t length
           length * sizeof(Value), kernel};
 }
 
-// Calls work(memory, collectives, rank) on a thread for each rank.
+// Starts one thread for each rank, and calls work(memory, collectives, rank) on each thread.
 template <class Work>
 void on_ranks(int size, Work work) {
   std::vector<std::uint64_t> words(size * shm::Steps::kBytesPerRank / sizeof(std::uint64_t) + 8);
@@ -52,7 +54,9 @@ void on_ranks(int size, Work work) {
   }
 }
 
-void run_at_random(shm::Collectives& collectives, int rank, int size, int rounds) {
+// Runs random collectives of random sizes and checks the results. All ranks use the same seed, so
+// they make the same calls.
+void check_random_collectives(shm::Collectives& collectives, int rank, int size, int rounds) {
   std::mt19937 shared(size);
   for (int round = 0; round < rounds; ++round) {
     constexpr std::size_t kLengths[] = {0, 1, 12, 13, 100, 1000, 5000, 40000};
@@ -96,7 +100,8 @@ void run_at_random(shm::Collectives& collectives, int rank, int size, int rounds
   }
 }
 
-// Joins two ranges of ranks, and spoils the result unless the second follows the first.
+// A reduction whose elements are ranges of ranks [first, end). It concatenates the ranges, and
+// returns an invalid range unless each range starts where the previous range ends.
 void join_ranges(void* out, const void* const* sources, int n, std::size_t count) {
   for (std::size_t i = 0; i < 2 * count; i += 2) {
     const auto at = [&](int source, int end) {
@@ -112,7 +117,8 @@ void join_ranges(void* out, const void* const* sources, int n, std::size_t count
   }
 }
 
-void keep_rank_order(shm::Collectives& collectives, Value rank, Value size) {
+// Checks that an allreduce and all four kinds of scan combine their operands in rank order.
+void check_rank_order(shm::Collectives& collectives, Value rank, Value size) {
   const Kernel kernel{.width = 2 * sizeof(Value), .fold = join_ranges};
   const Call call{"order", "here", 0};
   for (int variant = 0; variant < 5; ++variant) {
@@ -130,10 +136,12 @@ void keep_rank_order(shm::Collectives& collectives, Value rank, Value size) {
   }
 }
 
-void notice_mismatches(shm::Collectives& collectives, int rank, int size) {
-  for (const int odd : {0, size / 2, size - 1}) {
+// Checks that all ranks throw when one rank makes a different call.
+void check_mismatches_throw(shm::Collectives& collectives, int rank, int size) {
+  for (const int differing_rank : {0, size / 2, size - 1}) {
     try {
-      const Call call{rank == odd ? "this" : "that", "here", rank == odd ? 1u : 2u};
+      const Call call{rank == differing_rank ? "this" : "that", "here",
+                      rank == differing_rank ? 1u : 2u};
       collectives.run({.kind = Kind::kBarrier, .call = &call});
       expect(false, "a mismatch went unnoticed");
     } catch (const Error&) {
@@ -141,7 +149,7 @@ void notice_mismatches(shm::Collectives& collectives, int rank, int size) {
   }
 }
 
-// The most cache lines that any rank reads in one step of this call.
+// Returns the largest number of cache lines that any rank reads in one step of a collective.
 std::size_t most_lines(int size, Kind kind, std::size_t bytes) {
   std::mutex mutex;
   std::size_t most = 0;
@@ -158,11 +166,13 @@ std::size_t most_lines(int size, Kind kind, std::size_t bytes) {
   return most;
 }
 
-void bound_the_reads() {
+// Checks that the number of cache lines that a rank reads in a step stays bounded as the node
+// grows.
+void check_reads_per_step() {
   const struct {
     const char* name;
     Kind kind;
-    std::size_t bytes, operands;  // how many of those a rank may read in a step
+    std::size_t bytes, operands;  // A rank may read `operands` times `bytes` in a step.
   } calls[] = {{"barrier", Kind::kBarrier, 0, 0},
                {"allreduce of 8 B", Kind::kAllreduce, 8, 16},
                {"allreduce of 1 KiB", Kind::kAllreduce, 1 << 10, 16},
@@ -183,8 +193,9 @@ void bound_the_reads() {
   }
 }
 
-// Permutations in which a rank may run several rounds ahead of those that it does not meet.
-void permute(std::byte* memory, int rank, int size) {
+// Sends messages along random ring shifts and checks them. A rank waits only for its peers, so it
+// may run several rounds ahead of the other ranks.
+void check_mailboxes(std::byte* memory, int rank, int size) {
   shm::Mailboxes mailboxes(memory, rank, size);
   std::mt19937 shared(size);
   for (std::uint64_t round = 0; round < 200; ++round) {
@@ -214,18 +225,21 @@ int main() {
   settings.oversubscribed = true;
   for (const int size : {2, 3, 5, 8, 16, 17, 64, 128, 259}) {
     on_ranks(size, [size](const std::byte*, shm::Collectives& collectives, int rank) {
-      run_at_random(collectives, rank, size, size > 128 ? 0 : size > 8 ? 20 : 2000 / size);
-      keep_rank_order(collectives, rank, size);
-      notice_mismatches(collectives, rank, size);
+      check_random_collectives(collectives, rank, size,
+                               size > 128 ? 0
+                               : size > 8 ? 20
+                                          : 2000 / size);
+      check_rank_order(collectives, rank, size);
+      check_mismatches_throw(collectives, rank, size);
     });
   }
-  bound_the_reads();
+  check_reads_per_step();
   for (const int size : {2, 5}) {
     void* const memory = std::aligned_alloc(4096, size * shm::Mailboxes::kBytesPerRank);
     std::memset(memory, 0, size * shm::Mailboxes::kBytesPerRank);
     std::vector<std::jthread> ranks;
     for (int rank = 0; rank < size; ++rank)
-      ranks.emplace_back(permute, static_cast<std::byte*>(memory), rank, size);
+      ranks.emplace_back(check_mailboxes, static_cast<std::byte*>(memory), rank, size);
   }
   std::puts("the shared-memory protocol passed");
 }
