@@ -1,13 +1,13 @@
-"""Tells the bridge which groups of processes a sharded program uses, before it runs.
+"""Registers the replica groups of a sharded program with the C++ bridge, before the program runs.
 
-XLA keeps a communicator for each group, and asks for a new one without naming its members
-(csrc/xla_bridge/backend.h). So we find the groups in the compiled program, and have XLA ask for
-each new one in a drill: a program of one collective, which the bridge expects and only pretends
-to carry out.
+XLA keeps a communicator for each group of processes, but does not name the members when it asks for
+a new communicator (see csrc/xla_bridge/backend.h). So this module reads the groups from the
+compiled program. For each new group, it announces the members to the bridge, and then runs a
+warm-up program that makes XLA ask for the communicator. The warm-up program is a single all-gather,
+for which the bridge moves no data.
 """
 
 import functools
-import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ import jax
 from .. import _native
 from .._jax.distributed import compile_replicated
 from .._jax.private import backends_are_initialized
-from .hlo_text import Collective, collectives_in
+from .hlo_text import Collective, collectives_in, itemsize
 
 _WARM_UP_PROGRAM = """
 module attributes {mhlo.num_replicas = REPLICAS : i32} {
@@ -31,18 +31,23 @@ module attributes {mhlo.num_replicas = REPLICAS : i32} {
   }
 }
 """
-_NOTHING = """
+_EMPTY_PROGRAM = """
 func.func @main() -> tensor<i1> {
   %true = stablehlo.constant dense<true> : tensor<i1>
   return %true : tensor<i1>
 }
 """
 
-_one_at_a_time = threading.Lock()
+# The bridge holds one announced group at a time, and several threads may compile at once.
+_announcement_lock = threading.Lock()
 
 
 def _check(collective: Collective) -> None:
-    """XLA would cut a large count down to an int, and has no MPI type for half precision."""
+    """Raises for a collective that XLA cannot pass through its MPI interface.
+
+    XLA has no MPI type for float16, to which it also widens float8, and it would truncate a large
+    count to an int. All-to-all and permutation send plain bytes, so only their size matters.
+    """
     name, size = collective.name, len(collective.groups[0])
     in_bytes = name in ("all-to-all", "collective-permute")
     for dtype, count in collective.results:
@@ -51,7 +56,7 @@ def _check(collective: Collective) -> None:
                 f"mpijax: XLA cannot hand us an {name} of float16 or float8. Convert the array to "
                 "float32 or bfloat16 first."
             )
-        width = max(int(re.sub(r"\D", "", dtype) or 8) // 8, 1) if in_bytes else 1
+        width = itemsize(dtype) if in_bytes else 1
         if (count := count * width // (size if name == "all-gather" else 1)) >= 2**31:
             unit = "bytes" if in_bytes else "elements"
             raise OverflowError(
@@ -62,6 +67,7 @@ def _check(collective: Collective) -> None:
 
 @functools.cache
 def _warm_up(devices: tuple[Any, ...]) -> None:
+    """Makes XLA create its communicator for these devices. No other process takes part."""
     module = _WARM_UP_PROGRAM.replace("GROUP", str(list(range(len(devices)))))
     run = compile_replicated(module.replace("REPLICAS", str(len(devices))), devices)
     _native.announce_clique([device.process_index for device in devices])
@@ -72,30 +78,35 @@ def _warm_up(devices: tuple[Any, ...]) -> None:
 
 
 def prepare(devices: Sequence[Any], hlo_text: Callable[[], str]) -> None:
+    """Checks a newly loaded program, and registers those of its groups that include this rank."""
     if not devices or devices[0].platform != "cpu" or not _native.xla_bridge_is_started():
         return
-    (own,) = devices[0].client.local_devices()
-    with _one_at_a_time:
-        for collective in collectives_in(hlo_text(), len(devices)) if own in devices else ():
+    (local,) = devices[0].client.local_devices()
+    with _announcement_lock:
+        for collective in collectives_in(hlo_text(), len(devices)) if local in devices else ():
             _check(collective)
             for group in collective.groups:
-                if own in (members := tuple(devices[i] for i in group)):
+                if local in (members := tuple(devices[i] for i in group)):
                     _warm_up(members)
 
 
 @functools.cache
-def _nothing_on(device: Any) -> Callable[[], Any]:
-    return compile_replicated(_NOTHING, [device])
+def _empty_program_on(device: Any) -> Callable[[], Any]:
+    return compile_replicated(_EMPTY_PROGRAM, [device])
 
 
 def marker() -> Any:
-    """An array that is ready when the sharded programs that have been dispatched are, or None."""
+    """Returns an array that is ready once all dispatched sharded programs have finished.
+
+    The array is the result of an empty program, which the device runs after the earlier programs.
+    Returns None if no sharded program can have started yet.
+    """
     if _native.xla_bridge_is_started() and backends_are_initialized():
-        return _nothing_on(jax.local_devices(backend="cpu")[0])()
+        return _empty_program_on(jax.local_devices(backend="cpu")[0])()
     return None
 
 
 def forget() -> None:
-    """Lets go of JAX's back end."""
+    """Drops the cached programs and devices, which would keep JAX's back end alive at exit."""
     _warm_up.cache_clear()
-    _nothing_on.cache_clear()
+    _empty_program_on.cache_clear()
