@@ -1,9 +1,15 @@
+// The Python extension mpijax._native. This file only converts arguments; the header that declares
+// each function describes it. mpijax/_native.pyi is generated from these bindings.
+//
+// An `id` is a communicator's key in the registry, and a `handle` is an MPI_Comm as an integer.
+// Functions that wait for other ranks release the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/settings.h"
@@ -43,10 +49,13 @@ NB_MODULE(_native, m) {
       .def_rw("oversubscribed", &Settings::oversubscribed);
   m.def("settings", [] { return &settings; }, nb::rv_policy::reference);
 
+  // Start-up, and the custom calls.
   m.def("bind_mpi", &mpi::bind, "library"_a, "constants"_a);
   m.def("set_eager_site", &set_eager_site, "site"_a, "function"_a);
   m.def("take_has_run_here", &take_has_run_here);
   m.def("failures", &failures);
+  m.def("has_failed_call", &has_failed_call);
+  m.def("take_failed_call", &take_failed_call);
   m.def("ffi_version", &ffi_version);
   m.def("instruction_set", &instruction_set);
   m.def("operator_names", [] {
@@ -62,6 +71,7 @@ NB_MODULE(_native, m) {
       },
       "cuda"_a);
 
+  // Communicators, and the collectives that Python runs without XLA.
   m.def(
       "add_communicator",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks, std::vector<int> nodes,
@@ -96,6 +106,7 @@ NB_MODULE(_native, m) {
       },
       without_gil);
 
+  // Skipped calls, and recovery from them.
   m.def(
       "report_skipped_calls",
       [](std::int64_t id, std::uint32_t lost, bool loses_messages) {
@@ -125,6 +136,7 @@ NB_MODULE(_native, m) {
       "id"_a, "fresh"_a, without_gil);
   m.def("clear_alarm", &status_table::clear_alarm);
 
+  // The status of other ranks, and the watchdog.
   m.def(
       "open_remote_status", [](std::int64_t handle) { remote_status::open(mpi::handle(handle)); },
       "handle"_a);
@@ -147,13 +159,14 @@ NB_MODULE(_native, m) {
       },
       "what"_a, "site"_a, "blocking"_a);
 
+  // Shutdown.
   m.def(
       "prepare_shutdown",
       [](bool finalize, bool mpi4py_finalizes) {
         shutdown::prepare(finalize, mpi4py_finalizes);
-        // The last to register runs first, so this comes before mpi4py's own.
+        // Exit functions run in reverse order of registration, so ours runs before mpi4py's.
         if (Py_AtExit(shutdown::after_python) != 0)
-          throw Error("Python has no room for another exit function");
+          throw Error("cannot register the shutdown function: Python's Py_AtExit table is full");
       },
       "finalize"_a, "mpi4py_finalizes"_a);
   m.def(
@@ -168,12 +181,14 @@ NB_MODULE(_native, m) {
   m.def("worst_status", &status_table::worst_status);
   m.def("wait_at_exit_barrier", &shutdown::wait_at_exit_barrier, without_gil);
 
+  // Nonblocking requests and tags.
   m.def(
       "outstanding_requests",
       [](std::int64_t id) { return requests::outstanding(*registry::find(id)); }, "id"_a);
   m.def("abandon_requests", &requests::abandon, without_gil);
   m.def("user_tags", &mpi::user_tags);
 
+  // The profiler.
   nb::class_<profile::Counters>(m, "Counters")
       .def_ro("site", &profile::Counters::site)
       .def_ro("function", &profile::Counters::function)
@@ -185,6 +200,7 @@ NB_MODULE(_native, m) {
   m.def("set_profile_scopes", &profile::set_scopes, "scopes"_a);
   m.def("profile_counters", &profile::counters);
 
+  // XLA's own collectives, for sharded programs.
   m.def(
       "open_xla_bridge",
       [](std::int64_t id) { return reinterpret_cast<std::uintptr_t>(xla_bridge::open(id)); },
@@ -192,16 +208,19 @@ NB_MODULE(_native, m) {
   m.def("xla_bridge_is_started", &xla_bridge::is_started);
   m.def("announce_clique", &xla_bridge::announce, "members"_a);
 
+  // GPUs.
   m.def("has_cuda_driver", &gpu::has_driver);
   m.def("gpu_count", &gpu::device_count);
   m.def("has_nccl", &gpu::has_nccl);
   m.def("mpi_may_be_cuda_aware", &mpi::may_be_cuda_aware);
   m.def("keep_nccl", &gpu::keep_nccl, without_gil);
   m.def("take_gpu_failure", [] {
-    const auto refusal = checks::take_deferred_error(), failure = gpu::take_nccl_failure();
-    return failure ? failure : refusal;
+    // Both errors are cleared. A failure of NCCL takes precedence over a failed check.
+    const auto failed_check = checks::take_deferred_error(), failure = gpu::take_nccl_failure();
+    return failure ? failure : failed_check;
   });
 
+  // Freeing a communicator, and the name of its transport.
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
   m.def("route", [](std::int64_t id) { return registry::find(id)->route_name(); }, "id"_a);
 }

@@ -1,5 +1,8 @@
+// Binds each operation to XLA's FFI, and does the work that is common to all calls.
 #include "handlers/targets.h"
 
+#include <atomic>
+#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -12,16 +15,28 @@ namespace {
 using Operation = void (*)(const Frame&);
 
 std::string eager_site, eager_function;
-std::atomic<std::uint64_t> failed{0};
 thread_local bool has_run_here = false;
 
+std::atomic<std::uint64_t> failure_count{0};
+std::mutex failed_call_mutex;
+std::optional<FailedCall> failed_call;
+
+// The entries of the "header" attribute, which mpijax/_primitive/lowering.py writes. The layout is
+// a hash of the rank and the communicator's members for which the program was compiled.
 enum Header { kCommunicator, kLayout, kSignature, kHeaderSize };
 
-// Exceptions end here: XLA takes errors as values.
+void record_failure(FailedCall call) {
+  ++failure_count;
+  const std::lock_guard lock(failed_call_mutex);
+  failed_call = std::move(call);
+}
+
+// Runs one custom call. No exception may leave this function, because XLA takes errors as values.
 ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi::RemainingArgs args,
                    ffi::RemainingRets results, Integers header, Integers operators,
-                   ffi::Dictionary options, std::string_view what, std::string_view site,
+                   ffi::Dictionary options, std::string_view what, std::string_view program_site,
                    std::string_view function) {
+  std::string_view site = program_site;
   if (site.empty()) site = eager_site, function = eager_function;
   has_run_here = true;
   try {
@@ -44,15 +59,17 @@ ffi::Error execute(Operation operation, std::optional<CUstream_st*> stream, ffi:
     });
     return ffi::Error::Success();
   } catch (const std::exception& error) {
-    ++failed;
     const std::string_view name = what.substr(0, what.find('('));
-    const bool is_named = header.size() == kHeaderSize && has_name(header[kCommunicator]);
-    const std::string on = is_named ? " on " + name_communicator(header[kCommunicator]) : "";
+    const bool has_header = header.size() == kHeaderSize;
+    const std::int64_t id = has_header ? header[kCommunicator] : journal::kNoCommunicator;
+    record_failure({id, std::string(name), std::string(program_site)});
+    const std::string on = has_header && has_name(id) ? " on " + name_communicator(id) : "";
     return {ffi::ErrorCode::kFailedPrecondition,
             text("mpijax ", name, " at ", site, on, ": ", error.what())};
   }
 }
 
+// Declares the operands, results and attributes that every custom call has.
 template <class Binding>
 auto with_arguments(Binding binding) {
   return std::move(binding)
@@ -80,7 +97,7 @@ const ffi::Ffi* make_cuda_handler(Operation operation) {
       .release();
 }
 
-// XLA registers a plain function pointer for each target.
+// XLA takes a plain function pointer for each target, so each target instantiates this template.
 template <const ffi::Ffi* (*kMakeHandler)(Operation), Operation kOperation>
 XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
   static const ffi::Ffi* const handler = kMakeHandler(kOperation);
@@ -104,7 +121,17 @@ void set_eager_site(std::string site, std::string function) {
 
 bool take_has_run_here() { return std::exchange(has_run_here, false); }
 
-std::uint64_t failures() { return failed; }
+std::uint64_t failures() { return failure_count; }
+
+std::optional<FailedCall> take_failed_call() {
+  const std::lock_guard lock(failed_call_mutex);
+  return std::exchange(failed_call, std::nullopt);
+}
+
+bool has_failed_call() {
+  const std::lock_guard lock(failed_call_mutex);
+  return failed_call.has_value();
+}
 
 std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 

@@ -1,4 +1,7 @@
-"""The private names and patches for sharded programs. No other program imports this module."""
+"""The private names of JAX and the patches that sharded programs need.
+
+Only a sharded program imports this module, so no other program gets these patches.
+"""
 
 import copy
 import ctypes
@@ -10,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.backend import get_compile_options, register_backend_factory
+
+from .features import Feature, expect, is_probing, probe_for, require
 
 try:
     from jax._src import distributed
@@ -27,6 +32,10 @@ except (ImportError, AttributeError, KeyError) as error:
         f"changed ({error}). Upgrade mpijax, or downgrade jax."
     ) from error
 
+# The devices and the HLO text of the programs that the probe has compiled.
+_probed_programs: list[tuple[Sequence[Any], str]] = []
+_has_started_cpu = False
+
 
 def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]) -> None:
     """Calls ``observe(devices, hlo_text)`` for each program that is compiled or loaded."""
@@ -36,24 +45,35 @@ def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]
         def text() -> str:
             return "\n".join(module.to_string() for module in self.xla_executable.hlo_modules())
 
-        observe(tuple(self.device_list or ()), text)
+        devices = tuple(self.device_list or ())
+        if is_probing():
+            _probed_programs.append((devices, text()))
+        else:
+            if len(devices) > 1:
+                require(Feature.SHARDING)
+            observe(devices, text)
         return _load(self, *args, **kwargs)
 
     _Unloaded.load = load  # type: ignore[method-assign]
 
 
 def before_cpu_starts(prepare: Callable[[], None]) -> None:
+    """Calls ``prepare()`` just before JAX starts its CPU back end."""
+
     def make_client() -> Any:
+        global _has_started_cpu
         prepare()
+        _has_started_cpu = True
         return make_cpu_client()
 
     register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def compile_replicated(module: str, devices: Sequence[Any]) -> Callable[[], Any]:
-    """For StableHLO without arguments. No mesh, trace or setting of the caller's affects it.
+    """Compiles a StableHLO module without arguments, with one replica on each device.
 
-    Gives a function that runs it, and gives this process's result.
+    Returns a function that runs the program and returns this process's result. The program bypasses
+    ``jax.jit``, so the caller's mesh, trace and settings do not affect it.
     """
     options = get_compile_options(len(devices), 1, np.array(devices).reshape(-1, 1))
     program = devices[0].client.compile_and_load(module, _DeviceList(tuple(devices)), options)
@@ -61,9 +81,10 @@ def compile_replicated(module: str, devices: Sequence[Any]) -> Callable[[], Any]
 
 
 def accept_initialize(check: Callable[[dict[str, Any]], None]) -> None:
-    """Turns the program's own ``jax.distributed.initialize`` into ``check(its arguments)``.
+    """Lets the user's program call ``jax.distributed.initialize`` after mpijax has done so.
 
-    Its ``shutdown`` is put off until the exit.
+    That call then passes its arguments to ``check``, and starts JAX's preemption service.
+    ``jax.distributed.shutdown`` does nothing, because mpijax shuts down when the process exits.
     """
     original = distributed.initialize
 
@@ -74,13 +95,41 @@ def accept_initialize(check: Callable[[dict[str, Any]], None]) -> None:
             _start_preemption()
 
     distributed.initialize = jax.distributed.initialize = initialize
-    # In a `finally`, the real one would hide a process's failure while it waits for the others.
+    # The real shutdown waits for all processes. In a `finally` clause, that would hide a failure.
     jax.distributed.shutdown = functools.wraps(distributed.shutdown)(lambda: None)
 
 
+def _clear_connection(state: Any) -> None:
+    state.client = state.service = state.preemption_sync_manager = None
+
+
 def take_connection() -> Callable[[], None]:
-    """Keeps JAX's exit handler from waiting for all processes. Gives the function that does so."""
+    """Takes the connection to the coordinator away from JAX, and returns its shutdown function.
+
+    The shutdown waits for all processes. JAX's exit handler would run it even after a failure.
+    """
     taken = copy.copy(_STATE)
-    _STATE.client = _STATE.service = _STATE.preemption_sync_manager = None
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(taken))  # its destructors would wait too
+    _clear_connection(_STATE)
+    # Leak the connection, because its destructors would also wait for all processes.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(taken))
     return taken.shutdown
+
+
+@probe_for(Feature.SHARDING, needs_backend=True)
+def _probe() -> None:
+    """Tries what one process can try alone. It runs when the first sharded program is loaded."""
+    expect(_has_started_cpu, "the CPU back end has started without mpijax's factory")
+
+    device = jax.local_devices(backend="cpu")[0]
+    x = jax.ShapeDtypeStruct((3,), np.int32, sharding=jax.sharding.SingleDeviceSharding(device))
+    _probed_programs.clear()
+    jax.jit(lambda x: -x).lower(x).compile()
+    expect(_probed_programs, "compiling bypasses the load function that mpijax wraps")
+    devices, text = _probed_programs.pop()
+    expect(devices == (device,), "a compiled program does not list its devices")
+    expect(" = s32[3]{0} negate(" in text, "the text of a compiled program has another format")
+
+    state = copy.copy(_STATE)
+    _clear_connection(state)
+    remaining = [name for name, value in vars(state).items() if hasattr(value, "shutdown")]
+    expect(not remaining, f"jax.distributed also shuts down {remaining}")

@@ -1,9 +1,7 @@
-"""JAX's private names that have no public counterpart, and the effect that is made of them."""
+"""The effects of mpijax's calls, and the private names of JAX that have no public counterpart."""
 
-import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +16,8 @@ try:
 
     _ORDERED = [
         effects.ordered_effects,
-        effects.shardable_ordered_effects,  # so that our own refusal, with its advice, comes first
+        # JAX would otherwise reject a sharded program before mpijax can, and with less advice.
+        effects.shardable_ordered_effects,
     ]
     _ALLOWED = [
         effects.lowerable_effects,
@@ -33,11 +32,11 @@ except (ImportError, AttributeError) as error:
         f"mpijax cannot run on jax {jax.__version__}: {error}. Upgrade mpijax, or downgrade jax."
     ) from error
 
-__all__ = ["backends_are_initialized"]
+__all__ = ["backends_are_initialized", "runtime_tokens"]
 
 
 class Communication(Effect):
-    """The ordered effect that keeps calls in program order, and keeps unused ones alive."""
+    """The ordered effect that keeps calls in program order, and keeps unused calls alive."""
 
     def __repr__(self) -> str:
         return "MPI"
@@ -45,13 +44,20 @@ class Communication(Effect):
 
 @dataclasses.dataclass(frozen=True)
 class CallEffect(Effect):
-    """An unordered effect that tells which calls are lost if a program fails.
+    """An unordered effect that describes one call, so that a program's effects list its calls.
 
-    JAX's fast path for ``lower().compile()`` forgets the token of an ordered effect, but steps
-    aside for this kind, so every call has one.
+    If the program fails, mpijax reports these calls to the other ranks as skipped. Every call has
+    such an effect, even if there is nothing to report: JAX's fast path for ``lower().compile()``
+    drops the token of an ordered effect, but is not taken if there is an unordered effect.
+
+    Attributes:
+        comm_id: The id of the communicator, or None if no other rank waits for the call.
+        name: The name of the call in error messages.
+        site: The source line, as "file.py:12". It is empty in the program of an eager call.
+        is_message: Whether the call is point-to-point rather than collective.
     """
 
-    comm_id: int | None = None  # None for a call that no other rank waits for
+    comm_id: int | None = None
     name: str = ""
     site: str = ""
     is_message: bool = False
@@ -67,67 +73,45 @@ for _kinds in _ORDERED + _ALLOWED:
 for _kinds in _ALLOWED:
     _kinds.add_type(CallEffect)
 
+# Returns whether the caller is outside all JAX transformations.
 is_eager: Callable[[], bool] = trace_state_clean
 TOKEN = abstract_token
 
 
 def lower_with_new_token(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Lowers ``function`` with a new token for our effect, and discards the resulting token."""
     inner = ctx.replace(tokens_in=mlir.TokenSet.create([EFFECT]), tokens_out=None)
     return mlir.lower_fun(function)(inner, *operands)
 
 
 def num_devices(ctx: Any) -> int:
-    """On how many devices the program that is being lowered will run."""
+    """Returns the number of devices on which the program that is being lowered will run."""
     context = ctx.module_context.axis_context
     return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
 
 
 def pass_token(ctx: Any, token: Any) -> None:
+    """Makes ``token`` the token that the next call in the program will take."""
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
 
 
-def keep_with_program(ctx: Any, use: CallEffect) -> None:
-    """For the patch that sees the program run, by which time JAX has dropped its effects."""
-    ctx.module_context.add_keepalive(use)
+def keep_with_program(ctx: Any, call: CallEffect) -> None:
+    """Attaches the call to the compiled program, where the patch of JAX's dispatch finds it.
 
-
-def reports_nan(error: BaseException) -> bool:
-    """Whether it is what ``jax_debug_nans`` raises internally, before it runs a function again."""
-    return type(error).__name__ == "InternalFloatingPointError"
-
-
-def check_not_rerunning(error: BaseException) -> None:
-    """``error`` is the exception that is being handled."""
-    if reports_nan(error):
-        raise FloatingPointError(
-            f"invalid value ({getattr(error, 'ty', 'nan')}) in the result of a function that "
-            "communicates. mpijax does not let JAX run it again to find the operation, since the "
-            "other ranks would not. Look for it on one rank, or with jax.disable_jit()."
-        )
-
-
-@contextlib.contextmanager
-def nan_checks_off() -> Iterator[None]:
-    """Leaving ``jax.debug_nans(False)`` would turn this thread's fast path's check off for good."""
-    hook: Any = getattr(sys.modules.get("jax._src.api"), "_post_hook_state", None)
-    if not hasattr(hook, "swap_local"):
-        yield
-        return
-    before = hook.swap_local(None)
-    try:
-        with jax.debug_nans(False), jax.debug_infs(False):
-            yield
-    finally:
-        hook.set_local(before)
+    By the time that a program runs, JAX has dropped its list of unordered effects.
+    """
+    ctx.module_context.add_keepalive(call)
 
 
 def forget_token() -> None:
     """Makes this thread's next program start from a new token. Other effects keep theirs."""
+    # If JAX has renamed its tables of tokens, the probe of jax.jit fails, and no program leaves a
+    # token. The defaults here and below keep eager calls and mpijax.jit working in that case.
     getattr(runtime_tokens, "current_tokens", {}).pop(EFFECT, None)
 
 
 def forget_failed_tokens() -> None:
-    """The tokens of a failed program would fail every later one, and ``jax.effects_barrier``."""
+    """Drops a failed program's tokens, which would fail later programs and ``effects_barrier``."""
     forget_token()
     outputs = getattr(runtime_tokens, "output_runtime_tokens", {})
     for device, token in list(outputs.items()):

@@ -1,1 +1,1 @@
-"""The mechanism that makes a call a JAX primitive."""
+"""Turns mpijax's operations into JAX primitives, and runs them eagerly or under ``mpijax.jit``."""

@@ -1,17 +1,23 @@
-"""Why no rank drops out of a backward pass.
+"""Adds artificial data dependencies, so that no rank leaves a call out of a derivative.
 
 Each rank traces and differentiates its own program. JAX leaves a call out of a derivative, or out
-of a batch, wherever its operands do not depend on the input. If that happens on one rank only, the
-others wait for a call that never comes. It could happen in four ways, and each is closed:
+of a batch, wherever the call's operands do not depend on the input. If that happens on only one
+rank, the other ranks wait for a call that never comes.
 
-1. A rank ignores a result. Every call has an effect, so JAX keeps it and its transpose.
-2. A rank's tangents or cotangents are known to be zero. ``Operation`` sends them all the same.
-3. A rank has no samples, or is not the root, and ``jax.numpy`` turns its empty array into a
+Two terms describe the remedy. To *tie* an array to an empty array is to make the first depend on
+the second without changing its value. An *anchor* is an empty array that depends on some values. A
+call takes it as an extra operand, so that JAX sees the call as depending on those values.
+
+A rank could leave out a call in four ways, and each is prevented:
+
+1. The rank ignores a result. Every call has an effect, so JAX keeps the call and its transpose.
+2. The rank's tangents or cotangents are known to be zero. ``Operation`` sends the zeros anyway.
+3. The rank has no samples, or is not the root, and ``jax.numpy`` turns its empty array into a
    constant. ``tie`` and ``zeros_tied_to`` restore the dependence on that array.
-4. A rank's tangents are constants, so it would stay out when the derivative is differentiated in
-   turn. The call that carries tangents therefore takes one more operand, ``anchor_of`` the values.
+4. The rank's tangents are constants, so it would leave out the call when the derivative is itself
+   differentiated. The call that carries tangents therefore takes ``anchor_of`` the primal values.
 
-All of these arrays are empty, so XLA removes them and they cost nothing at run time.
+All these extra arrays are empty, so XLA removes them and they cost nothing at run time.
 """
 
 import math
@@ -25,11 +31,12 @@ from .._arrays.leaves import PyTree, is_inexact
 
 
 def empties_in(tree: PyTree) -> list[Array]:
+    """Returns the leaves that have no elements."""
     return [leaf for leaf in jax.tree.leaves(tree) if jnp.size(leaf) == 0]
 
 
 def tie(arrays: Sequence[Array], empties: Sequence[Array]) -> list[Array]:
-    """The same values, the first of which now depends on the empty arrays."""
+    """Returns the same values, with the first array now depending on all the empty arrays."""
     tied = list(arrays)
     for empty in empties if tied else ():
         tied[0] = tied[0] + jnp.sum(empty).real.astype(tied[0].dtype)
@@ -37,6 +44,7 @@ def tie(arrays: Sequence[Array], empties: Sequence[Array]) -> list[Array]:
 
 
 def zeros_tied_to(empty: Array, shape: tuple[int, ...]) -> Array:
+    """Returns zeros with the dtype of ``empty``, which depend on it if they have derivatives."""
     if not is_inexact(empty):
         return jnp.zeros_like(empty, shape=shape)
     zero = lax.full_like(empty, 0, shape=())
@@ -44,6 +52,6 @@ def zeros_tied_to(empty: Array, shape: tuple[int, ...]) -> Array:
 
 
 def anchor_of(values: Sequence[Array]) -> list[Array]:
-    """One empty array that depends on all the values, or none if there are none."""
+    """Returns a list of one empty array that depends on all the values, or [] without values."""
     empties = [lax.slice(x.ravel(), [0], [0]).real.astype(jnp.float32) for x in values]
     return [lax.concatenate(empties, 0)] if empties else []

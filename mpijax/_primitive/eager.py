@@ -1,4 +1,8 @@
-"""Eager calls: each is one compiled program, which has finished when the call returns."""
+"""The decorators of public functions, and the execution of eager calls.
+
+An eager call is a call outside all JAX transformations. It runs as one compiled program, which is
+cached for each communicator and has finished when the call returns.
+"""
 
 import contextlib
 import contextvars
@@ -21,21 +25,26 @@ from .modes import strict_modes_off
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_MOST_PROGRAMS = 512  # per communicator; each new lambda as an operator adds one
+# The size of each communicator's cache. Without a limit, a loop that passes a new lambda as the
+# operator in each iteration would fill the memory with programs.
+_MAX_PROGRAMS = 512
 
-# An eager call's program serves every line that makes the call, so it holds no source line.
 _tracing_eager_call = contextvars.ContextVar("tracing_eager_call", default=False)
-
-
+# Returns whether the program of an eager call is being traced.
 in_eager_call = _tracing_eager_call.get
 
 
 def origin(name: str) -> tuple[str, str]:
-    """The source line and the public function, for a call that is being traced."""
+    """Returns the user's source line and the public function, for a call that is being traced.
+
+    The program of an eager call is shared by all lines that make the call, so its line is empty.
+    """
     return ("", name) if in_eager_call() else (call_sites.caller(), call_sites.called(name))
 
 
 def _compile(function: Callable[..., Any], static: dict[str, Any]) -> Callable[..., Any]:
+    """Binds the static arguments, and jits the function in the form that ``dispatch`` takes."""
+
     def program(**arguments: Any) -> Any:
         previous = _tracing_eager_call.set(True)
         try:
@@ -56,16 +65,22 @@ def run_now(
     line: str,
     name: str = "",
 ) -> Any:
-    """Runs ``function(**arguments, **static)`` to its end, compiled once for each shape."""
-    # The user's modes must neither unroll our program nor refuse its peers and tags.
+    """Runs ``function(**arguments, **static)`` as a compiled program, and waits for it to finish.
+
+    The program is compiled once for each set of shapes and static arguments. ``line`` is the user's
+    source line. ``name`` is the function's name in profiles, and by default is read from the stack.
+    """
+    # The user's disable_jit must not split our program into single operations, and the user's
+    # transfer guard must not reject its peers and tags, which come from the host.
     modes: Any = jax.config
     if modes.jax_disable_jit or modes.jax_transfer_guard_host_to_device not in (None, "allow"):
         with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
             return run_now(function, comm, static, arguments, line, name)
+    # The types are part of the key because 1, 1.0 and True are equal.
     key = (function, *static.items(), *map(type, static.values()))
     program = comm._programs.get(key)
     if program is None:
-        if len(comm._programs) >= _MOST_PROGRAMS:
+        if len(comm._programs) >= _MAX_PROGRAMS:
             del comm._programs[next(iter(comm._programs))]
         program = comm._programs[key] = _compile(function, static)
     queue.wait_before_dispatch()
@@ -73,7 +88,7 @@ def run_now(
     _native.set_eager_site(line, name)
     try:
         result = dispatch(program, (), arguments)
-    except TypeError:
+    except TypeError:  # If an argument is no array, raise an error that names the argument.
         for argument, value in arguments.items():
             leaves.check_arrays(value, argument)
         raise
@@ -81,10 +96,10 @@ def run_now(
     return result
 
 
-def _run_with_care(
+def _run_with_numpy_checks(
     function: Callable[..., Any], comm: Comm, static: dict[str, Any], arguments: Any
 ) -> Any:
-    """For NumPy's 64-bit integers, which may not fit, and for float0."""
+    """Runs an eager call with NumPy's 64-bit integers, which may not fit, or with float0 arrays."""
     line = call_sites.caller()
     for name, value in arguments.items():
         leaves.check_integers_fit(value, name)
@@ -100,20 +115,24 @@ def _is_hashable(*values: Any) -> bool:
 
 
 def _report_rejected_call(name: str, comm: CommLike, error: Exception) -> None:
-    """A program that is only being traced loses no call, but plain grad and vmap run at once."""
-    with (
-        contextlib.suppress(RuntimeError, TypeError, ValueError),
-        strict_modes_off(),
-    ):  # for a bad `comm`
-        use = CallEffect(
-            resolve(comm)._id, name.lstrip("_")
-        )  # first, since JAX cannot compute in a fork
+    """Tells the other ranks that this rank has skipped a collective, because the function raised.
+
+    An error while a program is being staged out skips no call, since nothing runs yet. But under
+    plain ``grad`` or ``vmap``, calls run at once. Only staging turns a new constant into a tracer.
+    """
+    # If `comm` itself is invalid, there is nobody to tell.
+    with contextlib.suppress(RuntimeError, TypeError, ValueError), strict_modes_off():
+        # This comes first because it raises in a forked process, where JAX cannot compute.
+        call = CallEffect(resolve(comm)._id, name.lstrip("_"))
         if is_eager() or not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
-            queue.report_rejected_call(use, error)
+            queue.report_rejected_call(call, error)
 
 
 def collective(function: Function) -> Function:
-    """For a function that checks arguments before it calls a ``public`` one."""
+    """Decorates a collective that checks its arguments before it calls a ``public`` function.
+
+    If the function raises, the other ranks are told that this rank has skipped a call.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -127,6 +146,7 @@ def collective(function: Function) -> Function:
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the function directly, with strict modes off and float0 arrays set aside."""
     with strict_modes_off():
         if not any(map(float0.is_float0, jax.tree.leaves((args, kwargs)))):
             return function(*args, **kwargs)
@@ -135,7 +155,12 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def public(*static_names: str, is_collective: bool = True) -> Callable[[Function], Function]:
-    """Makes an eager call of the function one compiled program. ``comm`` is always static."""
+    """Returns the decorator for a public function, which runs each eager call as one program.
+
+    Args:
+        *static_names: The parameters that are static, besides ``comm``, which always is.
+        is_collective: Whether to tell the other ranks of a skipped call if the function raises.
+    """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -147,16 +172,17 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
         def run(args: Any, kwargs: Any) -> Any:
             arguments = dict(zip(positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not names.issuperset(kwargs):
-                return function(*args, **kwargs)  # for Python's own error
+                return function(*args, **kwargs)  # Python raises its usual TypeError.
             static: dict[str, Any] = {"comm": (comm := resolve(arguments.pop("comm", None)))}
             for name in static_names:
                 if name in arguments:
                     static[name] = arguments.pop(name)
             if len(static) > 1 and not _is_hashable(*static.values()):
-                return _trace(function, args, kwargs)  # each primitive is compiled on its own
+                return _trace(function, args, kwargs)  # Each primitive is compiled on its own.
             for leaf in jax.tree_util.tree_leaves(arguments):
+                # These are the codes of the 64-bit integers, and V is the code of float0.
                 if isinstance(leaf, NUMPY) and leaf.dtype.char in "lLqQV":
-                    return _run_with_care(function, comm, static, arguments)
+                    return _run_with_numpy_checks(function, comm, static, arguments)
             return run_now(function, comm, static, arguments, call_sites.caller())
 
         @functools.wraps(function)

@@ -1,4 +1,8 @@
-"""The zeros that ranks other than the root get, at no cost unless they are used."""
+"""Creates the zeros that a gather returns on ranks other than the root.
+
+Such a result is as large as the root's, and is rarely read. In an eager call on the CPU, a large
+result is therefore backed by fresh pages from ``mmap``, which take no memory until they are used.
+"""
 
 import functools
 import math
@@ -15,19 +19,23 @@ from .._jax.private import is_eager
 from . import anchors
 from .eager import Function, in_eager_call
 
-_WORTH_MAPPING = 1 << 20  # bytes
+_MIN_MAPPED_BYTES = 1 << 20
 
 
 def zeros_from(empty: Array, shape: tuple[int, ...]) -> Array | Placeholder:
-    """Zeros in place of the rows that did not come here, for a function ``with_lazy_zeros``."""
+    """Returns zeros of this shape, in place of the ``empty`` result that this rank has received.
+
+    The result may be a placeholder, so the calling function must be decorated ``with_lazy_zeros``.
+    """
     size = math.prod(shape)
     mappable = in_eager_call() and jax.default_backend() == "cpu" and not is_key(empty)
-    if mappable and size * empty.dtype.itemsize >= _WORTH_MAPPING:
+    if mappable and size * empty.dtype.itemsize >= _MIN_MAPPED_BYTES:
         return Placeholder(shape, empty.dtype)
     return anchors.zeros_tied_to(empty, shape)
 
 
 def _untouched_zeros(leaf: Any) -> Any:
+    """Turns a placeholder into zeros on untouched pages, and returns other leaves unchanged."""
     if not isinstance(leaf, Placeholder):
         return leaf
     pages = mmap.mmap(-1, math.prod(leaf.shape) * leaf.dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -35,7 +43,7 @@ def _untouched_zeros(leaf: Any) -> Any:
 
 
 def with_lazy_zeros(function: Function) -> Function:
-    """Gives the large zeros of an eager call as pages that cost nothing until they are used."""
+    """Decorates a function so that the placeholders from ``zeros_from`` become arrays of zeros."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Lowers an operation to its custom call. csrc/handlers/ reads what this writes."""
+"""Lowers an operation to an XLA custom call. csrc/handlers/ reads the attributes written here."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _PHASES = {Phase.VALUE: "", Phase.TANGENT: "tangent of ", Phase.COTANGENT: "back
 
 
 class Target(Protocol):
-    """What lowering needs to know of an ``Operation``."""
+    """The fields of ``Operation`` that lowering reads. Importing that class would be a cycle."""
 
     name: str
     by_rows: bool
@@ -24,7 +24,11 @@ class Target(Protocol):
 
 
 def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
-    """The call in words. Its hash is the signature that the ranks compare."""
+    """Returns a description of the call, such as "allreduce(float32[3], op=sum)".
+
+    Error messages quote the description, and the ranks compare its hash. So it leaves out the axes
+    whose lengths may differ between ranks.
+    """
     parts, own_axes = [], operation.by_rows + plan.options.own_axes
     for i, (label, aval) in enumerate(zip(plan.labels, avals, strict=False)):
         shape = shape_behind(aval.shape) if operation.stands_in(plan, i) else aval.shape[own_axes:]
@@ -32,12 +36,14 @@ def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
     if operation.by_rows:
         parts = [f"rows of {', '.join(parts)}"]
     parts += plan.shared()
+    # If a public function is carried out by an operation of another name, mention both names.
     plain = plan.name in (operation.name, f"{operation.name}v", "send", "recv")
     through = "" if plain else f" by {operation.name}"
     return f"{_PHASES[plan.phase]}{plan.name}{through}({', '.join(parts)})"
 
 
 def signature(what: str) -> int:
+    """Returns a 64-bit hash of the description that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(what.encode(), digest_size=8).digest(), signed=True)
 
 
@@ -54,19 +60,21 @@ def _attribute(value: int | str | Sequence[int]) -> Any:
 
 
 def _aliases(avals: Sequence[Any]) -> dict[int, int]:
-    """Which operands share their memory with their results.
+    """Returns the operands that share their memory with their results, as XLA's aliases.
 
-    Where such an operand is still needed, XLA adds a copy that takes a millisecond to compile. So
-    among many leaves the small ones are not aliased, and the handler copies them.
+    If an aliased operand is still needed after the call, XLA adds a copy that takes a millisecond
+    to compile. So in a call with many leaves, the small leaves are not aliased, and the handler
+    copies them instead.
     """
     few = len(avals) <= 128
     return {i: i for i, aval in enumerate(avals) if few or aval.size * aval.dtype.itemsize > 4096}
 
 
 def _location_named(name: str) -> Any:
-    """XLA names an instruction after its location, and ``jax.profiler`` shows that name.
+    """Returns an MLIR location that makes ``jax.profiler`` show the call under this name.
 
-    JAX puts the scopes and the source line around these two levels: a type, and a name within it.
+    XLA names an instruction after its location, which has two levels: the type of the operation,
+    and within it the name. JAX adds the name scopes and the source line around these levels.
     """
     return ir.Location.name(f"{name}:", childLoc=ir.Location.name(name))
 
@@ -74,6 +82,7 @@ def _location_named(name: str) -> Any:
 def lower(
     operation: Target, ctx: Any, operands: Sequence[Any], token: Any, plan: Plan
 ) -> tuple[Sequence[Any], Any]:
+    """Emits the custom call ``mpijax_<name>``, and returns its results and its output token."""
     what = describe(operation, plan, ctx.avals_in)
     header = [plan.comm._id, plan.comm._layout, signature(what)]
     options = plan.options.attributes(plan)

@@ -1,4 +1,4 @@
-"""The static description of one call: the only parameter of every primitive."""
+"""Defines ``Plan``, the static description of one call, a parameter of every primitive."""
 
 import dataclasses
 import enum
@@ -17,26 +17,33 @@ class Phase(enum.IntEnum):
 
 
 class Options:
-    """The static arguments of one family of operations, as a frozen dataclass."""
+    """The base class for the static arguments of a family of operations, such as the reductions.
 
-    num_sent: int = 0  # the leading leaves that have no result
-    own_axes: int = 0  # the leading axes of a leaf, along which ranks may have other lengths
+    Each subclass is a frozen dataclass, because the parameters of a primitive must be hashable.
+
+    Attributes:
+        num_sent: The number of leading leaves that are only sent, and so have no result.
+        own_axes: The number of leading axes of each leaf whose lengths may differ between ranks.
+    """
+
+    num_sent: int = 0
+    own_axes: int = 0
 
     def shared(self) -> list[str]:
-        """In words, what all ranks must agree on."""
+        """Returns the options on which all ranks must agree, as text such as "root=0"."""
         return []
 
     def attributes(self, plan: "Plan[Any]") -> dict[str, Any]:
-        """What the handler reads, by name: integers, sequences of them, and strings."""
+        """Returns the values that the C++ handler reads by name: ints, lists of ints, strings."""
         return {}
 
     def select(self, leaves: Sequence[int]) -> Self:
-        """For the same call on some of the leaves."""
+        """Returns the options for the same call on only the leaves with these indices."""
         return self
 
 
 def in_words(**values: Any) -> list[str]:
-    """Those that are set, as "root=0" or "periodic"."""
+    """Formats the values as "root=0", or as "periodic" for True. Leaves out None and False."""
     given = {n: value for n, value in values.items() if value is not None and value is not False}
     return [name if value is True else f"{name}={value}" for name, value in given.items()]
 
@@ -47,31 +54,47 @@ Other = TypeVar("Other", bound=Options)
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Generic[Family]):
-    name: str  # of the call, in messages
+    """Everything about one call that is known while tracing, other than its arrays.
+
+    Attributes:
+        name: The name of the call in error messages.
+        comm: The communicator.
+        site: The user's source line, as "file.py:12". It is empty in the program of an eager call.
+        options: The static arguments of the operation's family.
+        phase: Whether the call carries values, tangents or cotangents.
+        labels: The path of each leaf in its pytree.
+        remark: Further arguments on which all ranks must agree, as text.
+        function: The public function that the user called, which profiles show.
+    """
+
+    name: str
     comm: Comm
     site: str
     options: Family
     phase: Phase = Phase.VALUE
-    labels: tuple[str, ...] = ()  # each leaf's path in the pytree
-    remark: str = ""  # other arguments that all ranks must agree on, as text
-    function: str = ""  # the public one that the user called, for profiles
+    labels: tuple[str, ...] = ()
+    remark: str = ""
+    function: str = ""
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def using(self, options: Other) -> "Plan[Other]":
-        """The same call of the user's, carried by an operation of another family."""
+        """Returns a copy with other options, so that another family can carry out the call."""
         return self.replace(options=options)  # type: ignore[return-value]
 
     def but(self, **changes: Any) -> Self:
-        """With some options changed."""
+        """Returns a copy with some fields of ``options`` changed."""
         return self.replace(options=dataclasses.replace(self.options, **changes))  # type: ignore[type-var]
 
     def select(self, leaves: Sequence[int]) -> Self:
+        """Returns the plan for the same call on only the leaves with these indices."""
         labels = tuple(self.labels[i] for i in leaves)
         return self.replace(labels=labels, options=self.options.select(leaves))
 
     def shared(self) -> list[str]:
+        """Returns all the static arguments on which the ranks must agree, as text."""
         return [*self.options.shared(), *filter(None, [self.remark])]
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
-"""Tells the other ranks of calls that an error has kept this one from making.
+"""Tells the other ranks about calls that this rank has skipped because of an error.
 
-csrc/health/desync.h says what they do about it.
+Without this report, the rank's next call would be matched with the call that the other ranks are
+still waiting in. csrc/health/desync.h describes what the other ranks do with the report.
 """
 
 import zlib
@@ -8,29 +9,43 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from .. import _native
-from .._jax.private import CallEffect, reports_nan
+from .._jax.nan_checks import is_nan_check_error
+from .._jax.private import CallEffect
 
-_NOTED = "_mpijax_noted"
+# The communicator's id, the name and the source line of a call whose C++ handler failed.
+FailedCall = tuple[int, str, str]
+
+_REPORTED = "_mpijax_reported"
 
 
 def mark_reported(error: BaseException) -> None:
-    """For an error that is accounted for, on its way through further ``except`` clauses."""
-    setattr(error, _NOTED, True)
+    """Makes ``report`` ignore this error, which may pass through more ``except`` clauses."""
+    setattr(error, _REPORTED, True)
 
 
-def report(uses: Iterable[CallEffect], error: BaseException) -> None:
-    """The calls of a program have been lost, or any number of them."""
-    has_run = isinstance(error, FloatingPointError) or reports_nan(error)
-    if has_run or hasattr(error, _NOTED):
+def report(
+    calls: Iterable[CallEffect], error: BaseException, failed_call: FailedCall | None = None
+) -> None:
+    """Reports that ``error`` has made this rank skip some or all of a program's calls.
+
+    Args:
+        calls: All the calls of the program. It is not known how many of them were made.
+        error: The program's error. Each error is reported only once.
+        failed_call: The call that caused the error, if the cause was one of our calls.
+    """
+    # JAX checks for NaN after the program has finished, so that error skips no call.
+    has_finished = isinstance(error, FloatingPointError) or is_nan_check_error(error)
+    if has_finished or hasattr(error, _REPORTED):
         return
     mark_reported(error)
-    lost = defaultdict(list)
-    for use in uses:
-        # A message that is refused, say for its size, is no loss to ranks that it does not concern.
-        is_refused = use.is_message and f"mpijax {use.name} at {use.site}" in str(error)
-        if use.comm_id is not None and not is_refused:
-            lost[use.comm_id].append(use)
-    for comm_id, calls in lost.items():
-        collectives = sorted(use.name for use in calls if not use.is_message)
+    by_communicator = defaultdict(list)
+    for call in calls:
+        # A message that was itself rejected, say for its size, does not concern the other ranks.
+        is_rejected = call.is_message and (call.comm_id, call.name, call.site) == failed_call
+        if call.comm_id is not None and not is_rejected:
+            by_communicator[call.comm_id].append(call)
+    for comm_id, skipped in by_communicator.items():
+        # Ranks compare this digest to learn whether they have all skipped the same collectives.
+        collectives = sorted(call.name for call in skipped if not call.is_message)
         digest = zlib.crc32(repr(collectives).encode())
-        _native.report_skipped_calls(comm_id, digest, any(use.is_message for use in calls))
+        _native.report_skipped_calls(comm_id, digest, any(call.is_message for call in skipped))
