@@ -70,4 +70,4 @@ if __name__ == "__main__":
     error = abs(estimate - EXACT)
     if mpijax.rank() == 0:
         print(f"smallest ESS {stages.ess.min():.0f} of {PARTICLES * mpijax.size()} particles")
-print(f"log evidence {estimate:.3f}, exact {EXACT:.3f}, absolute error {error:.1e}")
+        print(f"log evidence {estimate:.3f}, exact {EXACT:.3f}, absolute error {error:.1e}")
