@@ -134,7 +134,7 @@ NB_MODULE(_native, m) {
       "restart",
       [](std::int64_t id, std::int64_t fresh) { registry::find(id)->restart(mpi::handle(fresh)); },
       "id"_a, "fresh"_a, without_gil);
-  m.def("clear_alarm", &status_table::clear_alarm);
+  m.def("clear_error_stage", &status_table::clear_error_stage);
 
   // The status of other ranks, and the watchdog.
   m.def(
@@ -171,14 +171,14 @@ NB_MODULE(_native, m) {
       "finalize"_a, "mpi4py_finalizes"_a);
   m.def(
       "join_shutdown",
-      [](std::int64_t handle, bool sees_everyone) {
-        shutdown::join(mpi::handle(handle), sees_everyone);
+      [](std::int64_t handle, bool all_ranks_are_local) {
+        shutdown::join(mpi::handle(handle), all_ranks_are_local);
       },
-      "handle"_a, "sees_everyone"_a);
+      "handle"_a, "all_ranks_are_local"_a);
   m.def("begin_shutdown", &shutdown::begin, "may_abort"_a);
   m.def("fail", &shutdown::fail, "status"_a, "how"_a);
-  m.def("leave", [] { status_table::advance(status_table::Stage::kLeft); });
-  m.def("worst_status", &status_table::worst_status);
+  m.def("leave", [] { status_table::advance(status_table::Stage::kNoMoreCalls); });
+  m.def("all_ranks_exit_cleanly", &shutdown::all_ranks_exit_cleanly, without_gil);
   m.def("wait_at_exit_barrier", &shutdown::wait_at_exit_barrier, without_gil);
 
   // Nonblocking requests and tags.

@@ -354,7 +354,7 @@ class _AfterExitHandlers:
 
 def _leave_job() -> None:
     """Reports unfinished requests, tells the other ranks that this rank is done, and cleans up."""
-    global _recording
+    global _recording, _sharding
     if not is_initialized():
         return
     _finish_queue()
@@ -364,8 +364,9 @@ def _leave_job() -> None:
     if recording := _recording:
         _recording = None
         profiler.report_at_exit(recording, communicator.side_channel, _has_failed)
-    if _sharding:
-        _sharding.end(_has_failed)
+    if sharding := _sharding:
+        _sharding = None
+        sharding.end()
 
 
 def _before_finalize(*_: Any) -> None:

@@ -314,6 +314,7 @@ def repartition(x: PyTree, counts: Counts, new_counts: Counts, *, comm: CommLike
     old, new = _static_counts(counts, comm), _static_counts(new_counts, comm, "new_counts")
     if sum(old) != sum(new):
         raise ValueError(
-            f"mpijax: new_counts add up to {sum(new)} rows, but must to {sum(old)}, like counts"
+            f"mpijax: new_counts add up to {sum(new)} rows, but must add up to {sum(old)}, "
+            "like counts"
         )
     return _repartition(x, old, new, comm=resolve(comm))

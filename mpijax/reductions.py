@@ -22,7 +22,7 @@ from ._platform import checks
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
-from ._summaries.exact import exactly
+from ._summaries.exact import exact_reduce
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
@@ -84,7 +84,7 @@ def sum(
 
     samples = samples_of(x, axis, where, keepdims)
     if checks.flag(exact, "exact"):
-        return exactly("sum", samples, comm)
+        return exact_reduce("sum", samples, comm)
     return summarise("sum", comm, samples, summary, finish)
 
 
@@ -140,7 +140,7 @@ def mean(
 
     samples = samples_of(x, axis, where, keepdims)
     if checks.flag(exact, "exact"):
-        return exactly("mean", samples, comm)
+        return exact_reduce("mean", samples, comm)
     return jax.tree.map(finish, samples, quotients("mean", comm, samples, summary))
 
 

@@ -44,7 +44,7 @@ struct Rows {
 };
 
 // Stands for "no rank", like MPI_PROC_NULL.
-inline constexpr int kNobody = -1;
+inline constexpr int kNoRank = -1;
 
 // One collective operation on all leaves of a pytree. A Collective owns nothing: the caller keeps
 // the call, the spans, the device and the leaves' buffers alive until the operation has finished.
@@ -73,8 +73,8 @@ struct Collective {
   bool ragged = false;
 
   // The peers of a shift.
-  int dest = kNobody;
-  int source = kNobody;
+  int dest = kNoRank;
+  int source = kNoRank;
 
   // Where the arrays live. The transports in gpu/ use the device to copy them.
   const Device* device = nullptr;

@@ -7,7 +7,7 @@
 namespace mpijax::operations {
 namespace {
 
-// Returns an option that must be a rank of the communicator. Pass `lowest` to allow kNobody.
+// Returns an option that must be a rank of the communicator. Pass `lowest` to allow kNoRank.
 int rank_option(const Frame& frame, std::string_view option, int lowest = 0) {
   const std::int64_t rank = frame.option(option);
   require(lowest <= rank && rank < frame.comm.group.size, "a rank of the communicator");
@@ -185,17 +185,17 @@ void bcast(const Frame& frame) {
 
 void shift(const Frame& frame) {
   Collective c = on_arrays(frame, Kind::kShift);
-  c.dest = rank_option(frame, "dest", kNobody);
-  c.source = rank_option(frame, "source", kNobody);
+  c.dest = rank_option(frame, "dest", kNoRank);
+  c.source = rank_option(frame, "source", kNoRank);
   auto& scratch = frame.comm.scratch;
   scratch.sent.assign(frame.comm.group.size, {});
   scratch.received.assign(frame.comm.group.size, {});
-  if (c.dest != kNobody) scratch.sent[c.dest].count = 1;
-  if (c.source != kNobody) scratch.received[c.source].count = 1;
+  if (c.dest != kNoRank) scratch.sent[c.dest].count = 1;
+  if (c.source != kNoRank) scratch.received[c.source].count = 1;
   c.sent = scratch.sent;
   c.received = scratch.received;
   frame.run(c);
-  if (c.source == kNobody) zero_results(frame);
+  if (c.source == kNoRank) zero_results(frame);
 }
 
 void reduce_scatter(const Frame& frame) {

@@ -12,7 +12,7 @@ void exchange(const Frame& frame) {
   require(widths.size() > 0 && neighbours.size() == 2 * widths.size(),
           "two neighbours for each axis");
   for (const std::int64_t rank : neighbours)
-    require(kNobody <= rank && rank < frame.comm.group.size, "a rank of the communicator");
+    require(kNoRank <= rank && rank < frame.comm.group.size, "a rank of the communicator");
   auto& axes = frame.comm.scratch.axes;
   axes.clear();
   for (std::size_t i = 0; i < widths.size(); ++i) {

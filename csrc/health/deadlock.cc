@@ -23,13 +23,13 @@ constexpr double kMinBlockedSeconds = 2;
 constexpr auto kStale = std::chrono::milliseconds(500);
 constexpr std::size_t kMaxLines = 8;
 
-// A Blockage in a form that can live in shared memory.
+// A BlockedCall in a form that can live in shared memory.
 struct WaitRecord {
   Clock::time_point at;  // When the record was written; zero if the rank is not blocked.
   std::uint64_t serial, signature;
   double seconds, moving_seconds;
   bool is_idle;
-  Ranks needs_each, needs_one;
+  Ranks needs_all_of, needs_any_of;
   char call[320];
 };
 
@@ -87,12 +87,12 @@ Ranks deadlocked(const std::vector<WaitRecord>& all) {
   }
   const auto is_blocked_by_set = [&](const WaitRecord& p) {
     if (p.seconds < kMinBlockedSeconds + longest_move) return false;
-    if ((p.needs_each & set).any()) return true;
-    if (p.needs_one.none() || (p.needs_one & ~set).any()) return false;
+    if ((p.needs_all_of & set).any()) return true;
+    if (p.needs_any_of.none() || (p.needs_any_of & ~set).any()) return false;
     // Every rank that could unblock this rank is in the set. That is a deadlock, unless all of them
     // are inside MPI in the same call, where they may still be working.
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if (p.needs_one[i] && (p.is_idle || all[i].signature != p.signature)) return true;
+      if (p.needs_any_of[i] && (p.is_idle || all[i].signature != p.signature)) return true;
     }
     return false;
   };
@@ -126,7 +126,7 @@ void clear() {
     with_shared_state(status_table::own_local_rank(), [](SharedState& n) { n.record.at = {}; });
 }
 
-std::optional<std::string> check(const Blockage& own) {
+std::optional<std::string> check(const BlockedCall& own) {
   if (!can_detect()) return {};
   WaitRecord record{Clock::now(),
                     own.serial,
@@ -134,11 +134,11 @@ std::optional<std::string> check(const Blockage& own) {
                     own.seconds,
                     own.moving_seconds,
                     own.is_idle,
-                    on_this_node(own.needs_each),
-                    on_this_node(own.needs_one),
+                    on_this_node(own.needs_all_of),
+                    on_this_node(own.needs_any_of),
                     {}};
-  // If a rank on another node could unblock this rank, `needs_one` proves nothing.
-  if (record.needs_one.count() != own.needs_one.size()) record.needs_one.reset();
+  // If a rank on another node could unblock this rank, `needs_any_of` proves nothing.
+  if (record.needs_any_of.count() != own.needs_any_of.size()) record.needs_any_of.reset();
   assign(record.call, own.call);
   std::optional<std::string> report;
   with_shared_state(status_table::own_local_rank(), [&](SharedState& shared) {

@@ -36,9 +36,9 @@ void DesyncDetector::publish() const {
                                     position_, skipped_digest_, message_balance_});
 }
 
-void DesyncDetector::take_back() {
+void DesyncDetector::undo_enter() {
   --position_;
-  sequence.take_back();
+  sequence.undo_enter();
 }
 
 void DesyncDetector::skip_calls(std::uint32_t digest, bool skips_messages) {
@@ -56,7 +56,7 @@ void DesyncDetector::fail(std::string reason) {
     const bool has_root_cause = root_cause_.applies_to(journal::state.serial);
     status_table::publish_reason(identity_, has_root_cause ? root_cause_.reason : failure_);
   }
-  status_table::advance(status_table::Stage::kAlarmed);
+  status_table::advance(status_table::Stage::kHandlingError);
   publish();
 }
 

@@ -54,7 +54,7 @@ class DesyncDetector {
   void count_receive() { message_balance_ -= weight_of(rank_); }
 
   // Undoes enter_collective(), after this rank has failed to do its part of the collective.
-  void take_back();
+  void undo_enter();
   // Publishes that this rank has skipped calls. `digest` is a hash of the skipped collectives, and
   // `skips_messages` tells whether any sends or receives were skipped.
   void skip_calls(std::uint32_t digest, bool skips_messages);

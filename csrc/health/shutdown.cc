@@ -31,7 +31,7 @@ struct {
   pid_t pid;
   bool finalize, mpi4py_finalizes;
   std::optional<mpi::Handle> comm;
-  bool sees_everyone = true, may_abort = false, python_has_ended = false;
+  bool all_ranks_are_local = true, may_abort = false, python_has_ended = false;
   std::atomic<int> status{0};  // The exit status of this rank's failure, or 0.
 } state;
 
@@ -51,35 +51,44 @@ bool mpi_is_running() {
   std::this_thread::sleep_for(100ms);
   // Let SIGALRM kill the process if MPI_Abort blocks on a lock that another thread holds.
   signal(SIGALRM, SIG_DFL);
-  alarm(3);  // in case another thread holds a lock that MPI_Abort needs
+  alarm(3);
   if (mpi_is_running()) mpi::Abort.unchecked(mpi::constants.world, status);
   _exit(status);
 }
 
-// A non-blocking barrier that all ranks enter before they finalize MPI. The barrier also computes
-// the highest exit status, which every failed rank adopts.
+// A non-blocking barrier that also computes the highest exit status of all ranks. MPI writes to the
+// object until the barrier completes, which it may never do, so objects are never destroyed.
 class ExitBarrier {
  public:
-  // Enters the barrier as soon as that is possible, and returns whether all ranks have entered.
-  bool test() {
-    if (journal::state.busy) return false;  // Another thread is in a call, and so may be using MPI.
-    if (!started_) {
-      if (!remote_status::stop_asking()) return false;
-      worst_ = state.status;
-      mpi::Iallreduce(mpi::constants.in_place, &worst_, 1, mpi::constants.int64, mpi::constants.max,
-                      *state.comm, pending_.add());
-      started_ = true;
-    }
-    if (!pending_.test()) return false;
-    if (state.status != 0) state.status = static_cast<int>(worst_);
-    return true;
+  static ExitBarrier& enter() { return *new ExitBarrier; }
+
+  // Returns the highest status once all ranks have entered.
+  std::optional<int> test() {
+    return pending_.test() ? std::optional(static_cast<int>(worst_)) : std::nullopt;
   }
 
  private:
-  bool started_ = false;
-  std::int64_t worst_ = 0;
+  ExitBarrier() {
+    mpi::Iallreduce(mpi::constants.in_place, &worst_, 1, mpi::constants.int64, mpi::constants.max,
+                    *state.comm, pending_.add());
+  }
+
+  std::int64_t worst_ = state.status;
   mpi::Pending pending_;
 };
+
+// Enters the last barrier before MPI_Finalize as soon as that is possible, and returns whether all
+// ranks have entered it. A failed rank then adopts the highest exit status.
+bool all_ranks_have_finished() {
+  static ExitBarrier* barrier = nullptr;
+  if (!state.comm) return true;
+  if (journal::state.busy) return false;  // Another thread is in a call, and so may be using MPI.
+  if (!barrier && !remote_status::stop_asking()) return false;
+  if (!barrier) barrier = &ExitBarrier::enter();
+  const std::optional<int> worst = barrier->test();
+  if (worst && state.status != 0) state.status = *worst;
+  return worst.has_value();
+}
 
 // Gives ranks that are shutting down time to finish, and then calls MPI_Abort. Does not wait for
 // ranks that are known to be still running normally.
@@ -92,7 +101,7 @@ template <class AllHaveFinished>
   const auto earliest_abort = Clock::now() + (state.status == kInterrupted ? 100ms : 1500ms);
   // SIGTERM also reaches all ranks at once, but the status table does not show which ranks are
   // still handling it.
-  const bool trusts_status_table = state.sees_everyone && state.status != kTerminated;
+  const bool trusts_status_table = state.all_ranks_are_local && state.status != kTerminated;
   try {
     while (!all_have_finished()) {
       if (trusts_status_table && Clock::now() > earliest_abort &&
@@ -110,8 +119,7 @@ template <class AllHaveFinished>
 void finish() {
   if (!mpi_is_running()) return;
   if (state.status == 0) return wait_at_exit_barrier();
-  ExitBarrier exit_barrier;
-  wait_and_abort([&] { return !state.comm || exit_barrier.test(); });
+  wait_and_abort(all_ranks_have_finished);
 }
 
 // Exits without running the remaining exit handlers. A forked child shares its parent's
@@ -141,14 +149,14 @@ void prepare(bool finalize, bool mpi4py_finalizes) {
   on_exit(at_exit, nullptr);
 }
 
-void join(mpi::Handle comm, bool sees_everyone) {
+void join(mpi::Handle comm, bool all_ranks_are_local) {
   state.comm = comm;
-  state.sees_everyone = sees_everyone;
+  state.all_ranks_are_local = all_ranks_are_local;
 }
 
 void begin(bool may_abort) {
   state.may_abort = may_abort;
-  status_table::advance(Stage::kEnding);
+  status_table::advance(Stage::kShuttingDown);
 }
 
 void fail(int status, std::string_view how) {
@@ -166,10 +174,17 @@ void fail(int status, std::string_view how) {
   }).detach();
 }
 
+bool all_ranks_exit_cleanly() {
+  for (ExitBarrier& barrier = ExitBarrier::enter();; std::this_thread::sleep_for(2ms)) {
+    if (const std::optional<int> worst = barrier.test()) return *worst == 0;
+    if (state.status != 0 || status_table::worst_status() != 0) return false;
+  }
+}
+
 void wait_at_exit_barrier() {
   if (!state.comm) return;
   try {
-    for (ExitBarrier exit_barrier; !exit_barrier.test();) std::this_thread::sleep_for(200us);
+    while (!all_ranks_have_finished()) std::this_thread::sleep_for(200us);
   } catch (const Error&) {
     // MPI_Finalize will report the problem.
   }
@@ -190,7 +205,7 @@ void after_python() {
   if (state.mpi4py_finalizes || state.status != 0) finish();
 }
 
-void give_up(int status) {
+void abort_stuck_rank(int status) {
   fail(status, "is inside MPI, where a call cannot be stopped");
   wait_and_abort([] { return false; });
 }

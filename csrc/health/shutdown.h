@@ -18,8 +18,9 @@ namespace mpijax::shutdown {
 void prepare(bool finalize, bool mpi4py_finalizes);
 
 // Enables the exit barrier. `comm` is a duplicate of the world communicator, on which that barrier
-// is the only collective. `sees_everyone` tells whether the status table covers all its ranks.
-void join(mpi::Handle comm, bool sees_everyone);
+// is the only collective. `all_ranks_are_local` tells whether the status table covers all its
+// ranks.
+void join(mpi::Handle comm, bool all_ranks_are_local);
 
 // Records that Python has begun to shut down. Unless `may_abort` is set, a nonzero exit status does
 // not abort the job.
@@ -29,6 +30,10 @@ void begin(bool may_abort);
 // seconds. `how` is text for the message, such as "raised KeyError". Only the first failure counts.
 void fail(int status, std::string_view how);
 
+// Waits until all ranks have run their exit handlers, and returns whether none has failed. Returns
+// false early if a local rank has failed. Either all ranks call this function once, or none does.
+bool all_ranks_exit_cleanly();
+
 // Waits until all ranks are about to finalize MPI. This rank must not communicate afterwards.
 void wait_at_exit_barrier();
 
@@ -37,6 +42,6 @@ void after_python();
 
 // Aborts the job. The watchdog calls this function when the rank is blocked inside MPI, where the
 // call cannot be made to throw.
-[[noreturn]] void give_up(int status);
+[[noreturn]] void abort_stuck_rank(int status);
 
 }  // namespace mpijax::shutdown

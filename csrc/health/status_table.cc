@@ -140,8 +140,8 @@ void advance(Stage stage) {
   }
 }
 
-void clear_alarm() {
-  Stage alarmed = Stage::kAlarmed;
+void clear_error_stage() {
+  Stage alarmed = Stage::kHandlingError;
   own().compare_exchange_strong(alarmed, Stage::kRunning);
 }
 
@@ -210,7 +210,8 @@ std::optional<Report> report_on(int world_rank, Query query) {
 
 bool has_died(int world_rank) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
-  return local_rank && table->entry(*local_rank).stage < Stage::kLeft && !is_alive(*local_rank);
+  return local_rank && table->entry(*local_rank).stage < Stage::kNoMoreCalls &&
+         !is_alive(*local_rank);
 }
 
 }  // namespace mpijax::status_table

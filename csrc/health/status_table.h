@@ -35,16 +35,16 @@ std::byte* deadlock_state_of(std::size_t local_rank);
 // How far a rank has got in shutting down.
 enum class Stage {
   kRunning,
-  kAlarmed,   // The rank has had a Ctrl-C or a failed call, and may be saving its work.
-  kEnding,    // Python is joining its threads or running its exit handlers.
-  kLeft,      // The rank will make no more calls.
-  kFinished,  // The rank has shut down, so aborting it loses nothing.
+  kHandlingError,  // The rank has had a Ctrl-C or a failed call, and may be saving its work.
+  kShuttingDown,   // Python is joining its threads or running its exit handlers.
+  kNoMoreCalls,    // The rank will make no more calls.
+  kFinished,       // The rank has shut down, so aborting it loses nothing.
 };
 
 // Moves this rank to `stage`, unless it is already further. Safe to call from a signal handler.
 void advance(Stage stage);
-// Moves this rank from kAlarmed back to kRunning, after the program has recovered.
-void clear_alarm();
+// Moves this rank from kHandlingError back to kRunning, after the program has recovered.
+void clear_error_stage();
 Stage own_stage();
 
 // Returns whether any live local rank is past kRunning but has not reached kFinished.
@@ -65,7 +65,7 @@ class SequenceNumber {
   // Counts one more collective, and returns its sequence number.
   std::uint64_t enter() { return add(1); }
   // Undoes enter().
-  void take_back() { add(-1); }
+  void undo_enter() { add(-1); }
   std::uint64_t add(std::int64_t step) {
     if (!count_) return 0;
     const std::uint64_t number = count_->load(std::memory_order_relaxed) + step;
@@ -119,7 +119,7 @@ struct Report {
   Stage stage;
   // The sequence number of the last collective that the rank entered, or UINT64_MAX if the rank has
   // no counter for the communicator.
-  std::uint64_t turn;
+  std::uint64_t sequence_number;
   CommState comm_state;
 };
 
@@ -127,7 +127,7 @@ Report own_report(Query query);
 // Returns the status of a local rank, or nothing for a rank on another node. remote_status.h can
 // fetch the status of such a rank.
 std::optional<Report> report_on(int world_rank, Query query);
-// Returns whether a local rank's process has ended before reaching Stage::kLeft.
+// Returns whether a local rank's process has ended before reaching Stage::kNoMoreCalls.
 bool has_died(int world_rank);
 
 }  // namespace mpijax::status_table

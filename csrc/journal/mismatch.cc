@@ -31,7 +31,7 @@ std::string excerpt(std::string_view what, std::size_t difference) {
 
 }  // namespace
 
-void write_account(const Call& call, std::span<std::byte> description) {
+void write_call_description(const Call& call, std::span<std::byte> description) {
   const std::string line_and_call =
       text(call.site, '\n', call.what).substr(0, description.size() - 1);
   std::memcpy(description.data(), line_and_call.c_str(), line_and_call.size() + 1);
@@ -50,7 +50,7 @@ void throw_mismatch(std::span<const std::byte* const> descriptions, std::span<co
     entry->ranks.push_back(ranks[i]);
   }
 
-  std::size_t difference = kAccountBytes, column = 0;
+  std::size_t difference = kCallDescriptionBytes, column = 0;
   for (const DistinctCall& entry : calls) {
     const auto ends = std::ranges::mismatch(entry.what, calls[0].what);
     if (entry.what != calls[0].what) {
@@ -60,7 +60,7 @@ void throw_mismatch(std::span<const std::byte* const> descriptions, std::span<co
   }
   // The signatures can differ although the texts are equal, because a signature also covers the
   // earlier shifts and exchanges.
-  const bool look_alike = difference == kAccountBytes;
+  const bool look_alike = difference == kCallDescriptionBytes;
   if (look_alike) difference = 0;
 
   std::ostringstream table;

@@ -45,11 +45,11 @@ void set_scopes(std::vector<std::vector<int>> now) {
 
 std::vector<Counters> counters() { return {all.begin(), all.end()}; }
 
-bool Meetings::are_held(std::span<const int> world_ranks) {
-  if (epoch_ == epoch) return are_held_;
+bool ProfileBarriers::are_enabled(std::span<const int> world_ranks) {
+  if (epoch_ == epoch) return are_enabled_;
   epoch_ = epoch;
   latest = epoch_began;
-  return are_held_ = std::ranges::any_of(scopes, [&](const std::vector<int>& scope) {
+  return are_enabled_ = std::ranges::any_of(scopes, [&](const std::vector<int>& scope) {
            return std::ranges::all_of(
                world_ranks, [&](int rank) { return std::ranges::binary_search(scope, rank); });
          });
@@ -69,15 +69,15 @@ Measurement::~Measurement() {
 void Measurement::record(const Call& call, std::size_t bytes,
                          std::span<const int> world_ranks) const {
   using Seconds = std::chrono::duration<double>;
-  const Clock::duration not_moving = meeting ? meeting->ended - meeting->began : Wait::time_idle;
+  const Clock::duration not_moving = barrier ? barrier->ended - barrier->began : Wait::time_idle;
   const Clock::duration moving = Clock::now() - began_ - not_moving;
   Counters& totals = counters_for(call);
   ++totals.calls;
   totals.bytes += bytes;
   totals.moving += Seconds(moving).count();
-  totals.waiting += Seconds(meeting ? meeting->waited : not_moving).count();
+  totals.waiting += Seconds(barrier ? barrier->waited : not_moving).count();
   // Without a barrier, blame the peer of the call, but only if the call was mostly spent waiting.
-  const int last = meeting ? meeting->last : not_moving > moving ? journal::state.peer.load() : -1;
+  const int last = barrier ? barrier->last : not_moving > moving ? journal::state.peer.load() : -1;
   if (last >= 0) ++totals.last[world_ranks[last]];
 }
 

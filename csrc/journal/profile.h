@@ -34,18 +34,18 @@ std::vector<Counters> counters();
 
 // The state of one communicator's profiling barriers. While profiling, the ranks synchronise before
 // each collective, which separates the time spent waiting from the time spent moving data.
-class Meetings {
+class ProfileBarriers {
  public:
   // Returns whether the barriers are enabled. They are enabled only if one scope contains all these
   // ranks, because every rank must take part.
-  bool are_held(std::span<const int> world_ranks);
+  bool are_enabled(std::span<const int> world_ranks);
   // The end of the latest barrier, or the time at which the scopes last changed.
   Clock::time_point latest;
 
  private:
-  // The result of are_held is cached until the scopes change, which starts a new epoch.
+  // The result of are_enabled is cached until the scopes change, which starts a new epoch.
   std::uint64_t epoch_ = 0;
-  bool are_held_ = false;
+  bool are_enabled_ = false;
 };
 
 // Times the call in progress. `current` is null outside a call, and when no profile is being
@@ -65,7 +65,7 @@ class Measurement {
     Clock::duration waited;
     int last;  // The communicator rank that arrived last.
   };
-  std::optional<BarrierTiming> meeting;
+  std::optional<BarrierTiming> barrier;
 
   // Adds the finished call to the counters. `world_ranks` lists the communicator's members.
   void record(const Call& call, std::size_t bytes, std::span<const int> world_ranks) const;

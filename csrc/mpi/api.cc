@@ -62,7 +62,7 @@ void bind(const std::string& library, const std::map<std::string, std::int64_t>&
   const auto integer = [&](const char* name) { return static_cast<int>(values.at(name)); };
   const auto object = [&](const char* name) { return handle(values.at(name)); };
   constants.wide_handles = values.at("handle_bytes") == 8;
-  constants.takes_threads = values.at("takes_threads");
+  constants.thread_multiple = values.at("thread_multiple");
   constants.overruns_buffers = values.at("is_open_mpi");
   constants.in_place = reinterpret_cast<void*>(values.at("IN_PLACE"));
   constants.any_source = integer("ANY_SOURCE");

@@ -24,7 +24,7 @@ struct Status {
 // The constants and properties of the loaded MPI library.
 struct Constants {
   bool wide_handles;      // Handles are pointers rather than ints.
-  bool takes_threads;     // MPI provides MPI_THREAD_MULTIPLE.
+  bool thread_multiple;   // MPI provides MPI_THREAD_MULTIPLE.
   bool overruns_buffers;  // MPI may write past a receive buffer; see Transfer::post_receive.
   void* in_place;
   int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;

@@ -10,13 +10,13 @@ namespace mpijax {
 void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
                   std::span<const std::size_t> counts, int root) {
   const int rank = comm.group.rank, size = comm.group.size;
-  if (std::ssize(counts) != size || counts[rank] != own.bytes || root < kNobody || root >= size)
+  if (std::ssize(counts) != size || counts[rank] != own.bytes || root < kNoRank || root >= size)
     throw RecoverableError("malformed call: expected a root, and a count for each rank");
   std::vector<Rows> sent(size), received(size);
   std::size_t total = 0;
   for (int peer = 0; peer < size; ++peer) {
-    if (root == kNobody || root == peer) sent[peer] = {0, own.bytes};
-    if (root == kNobody || root == rank) received[peer] = {total, counts[peer]};
+    if (root == kNoRank || root == peer) sent[peer] = {0, own.bytes};
+    if (root == kNoRank || root == rank) received[peer] = {total, counts[peer]};
     total += received[peer].count;
   }
   if (total != all.bytes)
@@ -26,7 +26,7 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
   const auto largest = std::ranges::max_element(counts);
   const Usage usage{std::max(own.bytes, total), comm.route_name()};
   run_call(comm, call, usage, [&] {
-    if (root == kNobody && *largest == total) {  // Only one rank has data, so broadcast it.
+    if (root == kNoRank && *largest == total) {  // Only one rank has data, so broadcast it.
       copy_bytes(all.data, own.data, own.bytes);
       const Leaf whole{all.data, all.data, total};
       const auto owner = static_cast<int>(largest - counts.begin());
@@ -34,7 +34,7 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
       return;
     }
     const Leaf leaf{own.data, all.data, 1};
-    comm.run({.kind = root == kNobody ? Kind::kAllgather : Kind::kGather,
+    comm.run({.kind = root == kNoRank ? Kind::kAllgather : Kind::kGather,
               .call = &call,
               .leaves = {&leaf, 1},
               .in_rows = own.bytes,

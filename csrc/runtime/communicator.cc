@@ -60,7 +60,7 @@ decltype(auto) Communicator::run_in_sequence(Body body) {
   try {
     return body();
   } catch (...) {
-    desync.take_back();
+    desync.undo_enter();
     throw;
   }
 }
@@ -98,7 +98,7 @@ void Communicator::measure_wait(const Call& call, profile::Measurement& measurem
   route().run({.kind = Kind::kAllreduce, .call = &sync_call, .leaves = {&leaf, 1}});
   const Clock::time_point ended = profile_sync_.latest = Clock::now();
   const auto waited = std::clamp(Clock::duration(longest) - since_last_sync, {}, ended - began);
-  measurement.meeting = {began, ended, waited, static_cast<int>(longest % group.size)};
+  measurement.barrier = {began, ended, waited, static_cast<int>(longest % group.size)};
 }
 
 Transport& Communicator::run(Collective c) {
@@ -109,7 +109,7 @@ Transport& Communicator::run(Collective c) {
                              std::memory_order_relaxed);
   return run_in_sequence([&]() -> Transport& {
     profile::Measurement* const measurement = profile::Measurement::current;
-    if (measurement && !measurement->meeting && profile_sync_.are_held(membership.world_ranks))
+    if (measurement && !measurement->barrier && profile_sync_.are_enabled(membership.world_ranks))
       measure_wait(call, *measurement);
     // In a job with both CPU and GPU ranks, the CPU ranks must split a large collective into the
     // same pieces as the GPU ranks, so they use the staged transport too.
@@ -138,7 +138,7 @@ void Communicator::create_from(const Communicator& parent) {
   Wait wait(Wait::kForMemory);
   for (int rank = 0; rank < group.size; ++rank) {
     if (!status_table::local_rank_of(membership.world_ranks[rank])) continue;
-    while (desync.report_on(rank)->turn < sequence_number) wait.pause();
+    while (desync.report_on(rank)->sequence_number < sequence_number) wait.pause();
   }
   const int tag = 1 + static_cast<int>(membership.layout % 32000);
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);

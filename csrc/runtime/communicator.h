@@ -123,7 +123,7 @@ class Communicator {
   std::uint64_t peer_calls_digest_ = 0;
 
   void measure_wait(const Call& call, profile::Measurement& measurement);
-  profile::Meetings profile_sync_;
+  profile::ProfileBarriers profile_sync_;
 
   // `request_route_` runs the non-blocking collectives, unless the route has two levels.
   TransportPtr route_, request_route_;

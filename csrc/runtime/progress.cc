@@ -99,7 +99,7 @@ bool Task::test() {
 void Task::start_background_polling() {
   static std::once_flag once;
   std::call_once(once, [] {
-    if (mpi::constants.takes_threads) return std::thread([] { Thread().run(); }).detach();
+    if (mpi::constants.thread_multiple) return std::thread([] { Thread().run(); }).detach();
     say("on ", name_self(),
         " requests move only during other calls, not during computation, since MPI was not started "
         "with MPI_THREAD_MULTIPLE. Initialise MPI with that thread level to overlap communication "

@@ -51,7 +51,7 @@ bool is_interrupted() { return interrupted || call_at_ctrl_c == journal::state.s
 // Records which call was interrupted, tells the local ranks, and runs Python's handler.
 void on_ctrl_c(int signal) {
   if (journal::state.busy) call_at_ctrl_c = journal::state.serial.load();
-  if (getpid() == own_pid) status_table::advance(Stage::kAlarmed);
+  if (getpid() == own_pid) status_table::advance(Stage::kHandlingError);
   python_handler.sa_handler(signal);
 }
 
@@ -62,7 +62,7 @@ struct WaitStatus {
   explicit WaitStatus(int tick, const gpu::RunningCall* on_stream = nullptr);
   std::string description() const;
   // Describes the wait for the deadlock detector.
-  deadlock::Blockage blockage(double seconds) const;
+  deadlock::BlockedCall blockage(double seconds) const;
 
   journal::Entry entry;
   int peer;  // A rank, journal::kAllRanks or journal::kAnyRank.
@@ -104,7 +104,7 @@ WaitStatus::WaitStatus(int tick, const gpu::RunningCall* on_stream)
     others.push_back(rank);
     const auto report = desync.report_on(rank);
     const bool has_died = status_table::has_died(world_ranks[rank]);
-    const bool is_behind = report && report->turn < sequence_number;
+    const bool is_behind = report && report->sequence_number < sequence_number;
     // A rank that has queued its part on its GPU stream will run that part, even if its later calls
     // have failed.
     const auto rank_desync_reason =
@@ -113,9 +113,9 @@ WaitStatus::WaitStatus(int tick, const gpu::RunningCall* on_stream)
             : std::nullopt;
     if (is_collective && !is_behind && !has_died && !rank_desync_reason) continue;
     awaited.push_back(rank);
-    const bool is_gone = has_died || (report && report->stage >= Stage::kLeft);
+    const bool is_gone = has_died || (report && report->stage >= Stage::kNoMoreCalls);
     if (is_gone) gone.push_back(rank);
-    if (report && report->stage == Stage::kEnding) ending.push_back(rank);
+    if (report && report->stage == Stage::kShuttingDown) ending.push_back(rank);
     if (!desync_reason) desync_reason = rank_desync_reason;
     absent += is_gone || rank_desync_reason;
     died |= has_died;
@@ -127,7 +127,8 @@ WaitStatus::WaitStatus(int tick, const gpu::RunningCall* on_stream)
   }
   // A program may continue its work in threads or exit handlers, but then does so on all ranks.
   // Ranks that are ending are therefore not an error if this rank is ending too.
-  if (peer == journal::kAnyRank || status_table::own_stage() >= Stage::kEnding) ending.clear();
+  if (peer == journal::kAnyRank || status_table::own_stage() >= Stage::kShuttingDown)
+    ending.clear();
 }
 
 std::vector<int> WaitStatus::to_world(std::vector<int> ranks) const {
@@ -149,7 +150,7 @@ std::string WaitStatus::description() const {
   return awaited.empty() ? words : text(words, ", for ", name(awaited));
 }
 
-deadlock::Blockage WaitStatus::blockage(double seconds) const {
+deadlock::BlockedCall WaitStatus::blockage(double seconds) const {
   const bool is_idle = Wait::is_idle || peer != journal::kAllRanks;
   const std::size_t bytes = InFlight::total_bytes() + (is_idle ? 0 : journal::state.bytes.load());
   return {.serial = journal::state.serial,
@@ -158,8 +159,8 @@ deadlock::Blockage WaitStatus::blockage(double seconds) const {
           .seconds = seconds,
           .moving_seconds = static_cast<double>(bytes) / kSlowestBytesPerSecond,
           .is_idle = is_idle,
-          .needs_each = peer == journal::kAnyRank ? std::vector<int>() : to_world(awaited),
-          .needs_one = to_world(others)};
+          .needs_all_of = peer == journal::kAnyRank ? std::vector<int>() : to_world(awaited),
+          .needs_any_of = to_world(others)};
 }
 
 // Times one wait from when the watchdog first saw it.
@@ -265,7 +266,7 @@ class Watchdog {
 
   [[noreturn]] void end_job() const {
     say(reason_);
-    shutdown::give_up(is_interrupted() ? 128 + SIGINT : 1);
+    shutdown::abort_stuck_rank(is_interrupted() ? 128 + SIGINT : 1);
   }
 
   WaitTimer host_, stream_;

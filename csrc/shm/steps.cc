@@ -45,7 +45,7 @@ bool Steps::publish_and_wait_in_tree(std::uint64_t signature) {
 void Steps::report_mismatch(const Call& call) {
   // Make `swaps_` equal on both ranks again, because their calls may have had different sizes.
   swaps_ = step_;
-  write_account(call, {begin(kAccountBytes), kAccountBytes});
+  write_call_description(call, {begin(kCallDescriptionBytes), kCallDescriptionBytes});
   publish_and_wait(0);
   std::vector<const std::byte*> descriptions;
   for (int peer = 0; peer < size(); ++peer) descriptions.push_back(from(peer));

@@ -77,9 +77,10 @@ class Checked : public Wrapper {
   // Gathers every rank's description of its call, and throws the mismatch error. Descriptions are
   // shortened in large groups to keep the total near 16 MiB.
   [[noreturn]] void report(const Call& call) const {
-    const std::size_t bytes = std::clamp<std::size_t>((16 << 20) / group_.size, 512, kAccountBytes);
+    const std::size_t bytes =
+        std::clamp<std::size_t>((16 << 20) / group_.size, 512, kCallDescriptionBytes);
     std::vector<std::byte> all(bytes * group_.size);
-    write_account(call, {&all[bytes * group_.rank], bytes});
+    write_call_description(call, {&all[bytes * group_.rank], bytes});
     const auto count = static_cast<int>(bytes);
     mpi::Allgather(mpi::constants.in_place, count, mpi::constants.byte, all.data(), count,
                    mpi::constants.byte, group_.comm);

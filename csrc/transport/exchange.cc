@@ -33,7 +33,7 @@ bool test_all(std::list<Transfer>& transfers) {
 Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.comm, 0, group.rank) {
   for (int rank = 0; rank < group.size; ++rank) {
     const bool is_local = nodes[rank] == nodes[group.rank];
-    local_ranks_.push_back(is_local ? static_cast<int>(group_ranks_.size()) : kNobody);
+    local_ranks_.push_back(is_local ? static_cast<int>(group_ranks_.size()) : kNoRank);
     if (is_local) group_ranks_.push_back(rank);
   }
   const mpi::OwnedComm comm(group.comm, nodes[group.rank], group.rank);
@@ -46,7 +46,7 @@ Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.com
 
 TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receives) {
   const auto uses_mailbox = [&](const Message& message) {
-    return settings.shm && mailboxes_ && local_ranks_[message.peer] != kNobody &&
+    return settings.shm && mailboxes_ && local_ranks_[message.peer] != kNoRank &&
            message.span.bytes < kSingleCopyBytes;
   };
   // A send waits for the rank that has yet to read the next mailbox slot, which may be the receiver

@@ -35,7 +35,7 @@ class Exchange {
 
  private:
   mpi::OwnedComm comm_;           // Private, so the program's messages cannot match ours.
-  std::vector<int> local_ranks_;  // Indexed by group rank; kNobody for other nodes.
+  std::vector<int> local_ranks_;  // Indexed by group rank; kNoRank for other nodes.
   std::vector<int> group_ranks_;  // Indexed by local rank.
   std::unique_ptr<shm::Segment> segment_;
   std::optional<shm::Mailboxes> mailboxes_;

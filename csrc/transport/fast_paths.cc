@@ -20,7 +20,7 @@ class PeerShifts : public Transport {
       const std::uint64_t label = c.call->signature;
       shm::Message sent{c.dest, {const_cast<std::byte*>(leaf.in), leaf.row_bytes}, label};
       shm::Message received{c.source, {leaf.out, leaf.row_bytes}, label};
-      exchange_.run({&sent, c.dest != kNobody}, {&received, c.source != kNobody});
+      exchange_.run({&sent, c.dest != kNoRank}, {&received, c.source != kNoRank});
     }
   }
 

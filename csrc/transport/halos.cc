@@ -63,7 +63,7 @@ class Face {
       return {side_ == kBelow ? inset : length - width - inset, width};
     }
     const auto margin = [&](Side side) {
-      return i < axis_ && axes_[i].neighbours[side] != kNobody ? 0 : width;
+      return i < axis_ && axes_[i].neighbours[side] != kNoRank ? 0 : width;
     };
     return {margin(kBelow), length - margin(kBelow) - margin(kAbove)};
   }
@@ -124,7 +124,7 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
   // Calls visit(face, field, side, offset in the message) on each side that has a neighbour.
   const auto for_each_face = [&](Layer layer, auto visit) {
     for (const int side : {kBelow, kAbove}) {
-      if (along.neighbours[side] == kNobody) continue;
+      if (along.neighbours[side] == kNoRank) continue;
       std::size_t offset = 0;
       for (const Field& field : c.fields) {
         const Face face(field, c.axes, axis, side, layer);
@@ -163,7 +163,7 @@ void Halos::exchange_faces(const HaloCall& c, const HaloAxis& axis, std::size_t 
   shm::Message sends[2], receives[2];
   std::size_t count = 0;
   const auto add = [&](int peer, std::size_t sent_at, std::size_t received_at, std::size_t bytes) {
-    if (peer == kNobody) return;
+    if (peer == kNoRank) return;
     sends[count] = {peer, {outgoing_.data() + sent_at, bytes}, c.call.signature};
     receives[count++] = {peer, {incoming_.data() + received_at, bytes}, c.call.signature};
     traffic_.bytes_sent += bytes;

@@ -15,7 +15,7 @@ namespace mpijax {
 
 // One axis of the grid, with ghost layers that are `width` cells thick.
 struct HaloAxis {
-  int neighbours[2];  // The ranks below and above; kNobody at an open end.
+  int neighbours[2];  // The ranks below and above; kNoRank at an open end.
   std::size_t width;
 };
 

@@ -196,7 +196,7 @@ class MpiTransport : public Transport {
   // the message.
   void shift(const Collective& c, const Leaf& leaf) {
     const auto peer = [&](int rank) {
-      return rank == kNobody ? constants.proc_null : size_ - 1 - rank;
+      return rank == kNoRank ? constants.proc_null : size_ - 1 - rank;
     };
     const std::size_t bytes = c.longest * leaf.row_bytes;
     for (std::size_t done = 0; done < bytes; done += settings.count_limit) {

@@ -123,7 +123,7 @@ class TwoLevel : public Transport {
     usable = mpi::all_agree(group.comm, node_ || within.members.size == 1);
     // Non-blocking stages need the progress thread. Without it, a later stage might never
     // begin while its rank is blocked inside MPI.
-    if (mpi::all_agree(group.comm, mpi::constants.takes_threads &&
+    if (mpi::all_agree(group.comm, mpi::constants.thread_multiple &&
                                        StartedLevels::count < StartedLevels::kMaxInstances))
       started_ = std::make_shared<StartedLevels>(group, placement_);
   }

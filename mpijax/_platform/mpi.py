@@ -152,7 +152,7 @@ def bind() -> None:
             **_status_offsets(),
             "handle_bytes": MPI._sizeof(MPI.Comm),
             "is_open_mpi": int(MPI.get_vendor()[0] == "Open MPI"),
-            "takes_threads": int(MPI.Query_thread() == MPI.THREAD_MULTIPLE),
+            "thread_multiple": int(MPI.Query_thread() == MPI.THREAD_MULTIPLE),
             "tag_ub": largest_tag(),
         },
     )

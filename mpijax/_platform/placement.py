@@ -90,14 +90,14 @@ def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", "MPI.Intracomm",
     """
     world = parent.Dup()
     world.Set_errhandler(MPI.ERRORS_RETURN)
-    own, sees_everyone = _join_node(world)
-    _native.join_shutdown(mpi.handle(side := world.Dup()), sees_everyone)
+    own, all_ranks_are_local = _join_node(world)
+    _native.join_shutdown(mpi.handle(side := world.Dup()), all_ranks_are_local)
     has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
     gathered = world.allgather((own, vars(config), settings.environment_errors, has_threads))
     placements, values, errors, threaded = zip(*gathered, strict=True)
     # Ranks outside the status table are asked for their state by messages. A background thread
     # answers the messages, which needs MPI_THREAD_MULTIPLE on all ranks.
-    if all(threaded) and not sees_everyone:
+    if all(threaded) and not all_ranks_are_local:
         _native.open_remote_status(mpi.handle(side))
     _raise_setting_errors(errors, world.rank)
     config._agree(list(values))

@@ -1,6 +1,5 @@
 """Lowers an operation to an XLA custom call. csrc/handlers/ reads the attributes written here."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,6 +8,7 @@ from jax.extend.mlir import ir
 
 from .._arrays.placeholders import shape_behind
 from .._jax.private import TOKEN
+from .._platform.hashing import stable_hash
 from .plan import Phase, Plan
 
 _PHASES = {Phase.VALUE: "", Phase.TANGENT: "tangent of ", Phase.COTANGENT: "backward pass of "}
@@ -40,11 +40,6 @@ def describe(operation: Target, plan: Plan, avals: Sequence[Any]) -> str:
     plain = plan.name in (operation.name, f"{operation.name}v", "send", "recv")
     through = "" if plain else f" by {operation.name}"
     return f"{_PHASES[plan.phase]}{plan.name}{through}({', '.join(parts)})"
-
-
-def signature(what: str) -> int:
-    """Returns a 64-bit hash of the description that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(what.encode(), digest_size=8).digest(), signed=True)
 
 
 def _integers(values: Sequence[int]) -> Any:
@@ -84,7 +79,7 @@ def lower(
 ) -> tuple[Sequence[Any], Any]:
     """Emits the custom call ``mpijax_<name>``, and returns its results and its output token."""
     what = describe(operation, plan, ctx.avals_in)
-    header = [plan.comm._id, plan.comm._layout, signature(what)]
+    header = [plan.comm._id, plan.comm._layout, stable_hash(what)]
     options = plan.options.attributes(plan)
     operators = options.pop("operators", ())
     rule = jax.ffi.ffi_lowering(

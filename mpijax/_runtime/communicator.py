@@ -11,7 +11,6 @@ freed, the attribute's delete callback waits for queued programs and unregisters
 from __future__ import annotations
 
 import collections
-import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
@@ -21,6 +20,7 @@ import jax
 from .. import _native
 from .._jax.private import is_eager
 from .._platform import call_sites, checks, cuda
+from .._platform.hashing import stable_hash
 from .._platform.mpi import MPI, handle
 from .._platform.placement import Placement
 from .._platform.settings import SETTINGS, config
@@ -351,8 +351,7 @@ def _next_identity(members: list[int], borrowed_name: str | None) -> int:
     """
     kind = repr((members, borrowed_name))
     _creation_counts[kind] += 1
-    digest = hashlib.blake2b(f"{kind} {_creation_counts[kind]}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    return stable_hash(f"{kind} {_creation_counts[kind]}")
 
 
 def _wait_outside_trace(what: str) -> None:

@@ -69,7 +69,7 @@ def recover(comm: CommLike = None) -> None:
     # Make that call now, while all ranks are known to be here.
     for each in [*chosen, comm]:
         each._checked_barrier("recover()")
-    _native.clear_alarm()
+    _native.clear_error_stage()
 
 
 def _restart(comm: Comm, affected: list[Comm]) -> list[Comm]:

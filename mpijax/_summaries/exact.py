@@ -52,7 +52,7 @@ def _count_rows(s: Samples, like: Array) -> Array:
     return jnp.broadcast_to(rows, (len(rows), *like.shape[1:]))
 
 
-def exactly(name: str, samples: PyTree, comm: CommLike) -> PyTree:
+def exact_reduce(name: str, samples: PyTree, comm: CommLike) -> PyTree:
     """Returns the exact sum or mean of each leaf, in one collective. ``name`` says which."""
     found, structure = jax.tree.flatten_with_path(samples)
     averages = name == "mean"

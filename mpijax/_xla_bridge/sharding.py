@@ -6,7 +6,6 @@ CPU run on mpijax's transports.
 
 import os
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,6 @@ from .. import _native
 from .._jax import distributed
 from .._jax.private import backends_are_initialized
 from .._platform import call_sites, cuda
-from .._platform.mpi import MPI
 from .._runtime import queue
 from .._runtime.communicator import Comm, under_watchdog, world
 from .._runtime.local_gpu import use_local_gpu
@@ -75,7 +73,6 @@ class Sharding:
         bridge_library.connect(_native.open_xla_bridge(self._comm._id))
         if cuda.is_expected():
             use_local_gpu()
-        self._exits = self._comm.mpi.Dup()
         under_watchdog("jax.distributed.initialize()", self._connect)
         distributed.accept_initialize(_check_initialize)
         distributed.observe_programs(replica_groups.prepare)
@@ -120,17 +117,8 @@ class Sharding:
         replica_groups.forget()
         self._disconnect = self._disconnect or distributed.take_connection()
 
-    def end(self, has_failed: bool) -> None:
-        """Shuts ``jax.distributed`` down once all ranks are here, unless one has failed."""
+    def end(self) -> None:
+        """Shuts ``jax.distributed`` down once all ranks are here, unless a rank has failed."""
         self.detach()
-        if not self._exits:
-            return
-        exits, self._exits = self._exits, MPI.COMM_NULL  # type: ignore[assignment]
-        self._failed = np.array(has_failed)  # MPI may write to it for as long as it runs
-        request = exits.Iallreduce(MPI.IN_PLACE, self._failed, MPI.LOR)
-        while not request.Test():
-            if has_failed or _native.worst_status():
-                return
-            time.sleep(0.002)
-        if not self._failed and self._disconnect:
+        if _native.all_ranks_exit_cleanly() and self._disconnect:
             self._disconnect()

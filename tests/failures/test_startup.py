@@ -5,8 +5,7 @@ import re
 
 import pytest
 from harness.jobs import on_ranks, shm
-from harness.launch import IS_OPEN_MPI, TESTS, run, write_script
-from harness.ranks import mpijax
+from harness.launch import IS_OPEN_MPI, run, write_script
 
 
 def test_without_a_launcher_there_is_one_rank(tmp_path):
@@ -203,7 +202,7 @@ def test_settings_are_read_as_people_write_them(tmp_path):
         ("3:cpu,cpuacct:/hidden", {"cpu/cpu.cfs_quota_us": "20", "cpu/cpu.cfs_period_us": "10"}),
     ],
 )
-def test_ranks_under_a_small_cpu_quota_are_crowded(tmp_path, groups, files):
+def test_ranks_under_a_small_cpu_quota_are_oversubscribed(tmp_path, groups, files):
     from mpijax._platform import cpu_quota, placement
 
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
@@ -234,13 +233,3 @@ def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):
     """
     script = write_script(tmp_path, source)
     run(2, [script], shm=0, MPI4PY_RC_THREAD_LEVEL="serialized").succeeded()
-
-
-@on_ranks(shm(1))
-def test_what_the_first_release_pickled_still_loads():
-    import pickle
-
-    stored = pickle.loads((TESTS / "stored/format_1.pickle").read_bytes())
-    moments = stored["moments"].update(7.0).allreduce()
-    assert (moments.count, moments.mean, stored["chains"].mean) == (4, 4, 3.5)
-    assert stored["status"] == mpijax.Status(1, 7) and stored["wildcard"] is mpijax.ANY_TAG

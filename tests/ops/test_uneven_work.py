@@ -48,7 +48,7 @@ def test_repartition_keeps_the_order_and_has_a_gradient():
         return mpijax.sum(mpijax.repartition(y, counts, part.counts) ** 2) / 2
 
     assert_close(jax.jit(mpijax.grad(loss, replicated=False))(x["x"][rows]), x["x"][rows])
-    with pytest.raises(ValueError, match="new_counts add up to 3 rows, but must to 8"):
+    with pytest.raises(ValueError, match="new_counts add up to 3 rows, but must add up to 8"):
         mpijax.repartition(x["x"][rows], counts, (1, 1, 1))
 
 
