@@ -11,18 +11,28 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# Without cached bytecode, every rank would take many seconds to import JAX.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
+CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
-.PHONY: demo docs lint bench bench-calls bench-sharded bench-hosts soak on-gpu
-.PHONY: test test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu rehearse-gpu
+.PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-hosts soak on-gpu
+.PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
 
+# The quick tier. On Python 3.12 and later, the run fails unless it calls every public function.
 test: $(VENV)/with-test
+	TEST_REACH=$(if $(ARGS),,1) $(BIN)/pytest -q -m 'not (extended or netket or slow)' $(ARGS)
+
+test-all: $(VENV)/with-test
 	$(BIN)/pytest -q $(ARGS)
+
+test-netket: $(VENV)/with-test $(VENV)/with-netket
+	$(BIN)/pytest -q -m netket tests/integration/test_netket.py
 
 test-compat: $(VENV)/with-test $(VENV)/mpi4jax
 	$(BIN)/pytest -q tests/integration/test_compat.py
@@ -30,9 +40,11 @@ test-compat: $(VENV)/with-test $(VENV)/mpi4jax
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install all
 
-docs: $(VENV)/with-lint
+docs: $(VENV)/with-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --site-dir build/site
+
+stubs: $(VENV)/with-lint
 	$(INSTALL) nanobind
-	$(BIN)/python docs/build_api.py
 	$(BIN)/python -m nanobind.stubgen -q -m mpijax._native -o mpijax/_native.pyi
 	$(BIN)/ruff format --quiet mpijax/_native.pyi
 	$(BIN)/ruff check --quiet --fix mpijax/_native.pyi
@@ -50,7 +62,7 @@ test-sanitizers: build/shm_stress
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(VENV)-asan/bin/pytest -q \
 	  -k '(2-shm or 3-shm or chunked or checked or gpu-staged or 4-nodes-0) and not memory' \
-	  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py mismatches.py nodes.py)
+	  $(CORE_TESTS) tests/ops/test_nodes.py tests/failures/test_mismatches.py
 
 build/shm_stress: $(NATIVE)
 	mkdir -p build
@@ -67,7 +79,7 @@ test-headers: $(VENV)/with-test
 # The operations on real GPUs: by the automatic route, staged, and with all ranks on one GPU.
 CUDA ?= cuda13
 GPU_TESTS := $(BIN)/pytest -q -k 'shm and not memory' \
-  $(addprefix tests/test_,operators.py calls.py collectives.py messages.py transforms.py reductions.py)
+  $(CORE_TESTS) tests/transforms/test_transforms.py tests/numerics/test_reductions.py
 test-gpu:
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) on-gpu; else echo "skipped: nvidia-smi finds no GPU"; fi
 
@@ -80,7 +92,7 @@ on-gpu: $(VENV)/with-test $(VENV)/with-$(CUDA)
 # .ci/check-gpu on the doubles, in an environment like a compute node's: no mpijax, and no index.
 rehearse-gpu: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)-node
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-node \
+	$(BIN)/uv pip install --quiet --python $(VENV)-node \
 	  "$(JAX)" $(MPI) mpi4py nanobind cmake pytest
 	PATH=$(abspath $(VENV)-node/bin):$$PATH PIP_NO_INDEX=1 UV_OFFLINE=1 REHEARSE=1 .ci/check-gpu
 
@@ -107,7 +119,7 @@ bench-calls: $(VENV)/with-examples $(VENV)/mpi4jax
 	$(ON_TWO_RANKS) --bind-to core python benchmarks/run.py $(ARGS)
 
 bench-sharded: $(VENV)/with-netket
-	python benchmarks/sharded.py
+	python benchmarks/sharded.py $(ARGS)
 
 bench-hosts: $(VENV)/with-examples $(VENV)/mpi4jax
 	python benchmarks/on_hosts.py --rounds 5 --only overlap halos \

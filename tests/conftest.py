@@ -3,19 +3,26 @@
 import inspect
 
 import pytest
+from harness.launch import CHECKS_REACH
 from harness.pool import Failure, Pool
 
 _pool = None
+_reached = {}  # whether each public function has run in some pool
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on_ranks: see harness.jobs.on_ranks")
+def _quick_jobs(jobs):
+    """`make test` runs a test in its first job of several ranks, and in its first on plain MPI."""
+    several = [job for job in jobs if job.ranks > 1] or jobs
+    return several[:1] + [job for job in several if job.name == "mpi"][:1]
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("on_ranks"):
+        jobs = marker.kwargs["jobs"]
+        quick, extended = _quick_jobs(jobs), pytest.mark.extended
+        cases = [pytest.param(job, marks=() if job in quick else extended) for job in jobs]
         metafunc.fixturenames.append("job")
-        metafunc.parametrize("job", marker.kwargs["jobs"], ids=str)
+        metafunc.parametrize("job", cases, ids=str)
 
 
 def _job_of(item):
@@ -23,20 +30,27 @@ def _job_of(item):
 
 
 def pytest_collection_modifyitems(items):
+    """Sorts the tests by job, so that each pool starts once."""
     items.sort(key=lambda item: (_job_of(item) is None, _job_of(item)))
 
 
 def _close_pool():
     global _pool
     pool, _pool = _pool, None
-    if pool:
-        pool.close()
+    if not pool:
+        return
+    if CHECKS_REACH:
+        for report in pool.run("harness.reach", "report", {}, x64=False, limit=60):
+            _reached.update({name: ran or _reached.get(name) for name, ran in report.items()})
+    pool.close()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _pools():
     yield
     _close_pool()
+    unreached = [name for name, ran in _reached.items() if not ran]
+    assert not unreached, f"`make test` must call every public function, but not: {unreached}"
 
 
 @pytest.hookimpl(tryfirst=True)

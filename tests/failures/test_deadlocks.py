@@ -37,6 +37,7 @@ def test_all_ranks_of_a_cycle_raise_with_each_ones_call(cycle):
     assert mpijax.allreduce(1) == 3
 
 
+@pytest.mark.extended
 @on_ranks(shm(4))
 def test_a_slow_rank_is_no_deadlock():
     """Ranks 0 and 1 wait for each other and for rank 2, which waits for any rank: the slow one."""
@@ -49,6 +50,7 @@ def test_a_slow_rank_is_no_deadlock():
         )
 
 
+@pytest.mark.extended
 def test_a_cycle_inside_mpi_ends_the_job(tmp_path):
     source = """
         other = mpijax.world().split(0)
@@ -60,6 +62,7 @@ def test_a_cycle_inside_mpi_ends_the_job(tmp_path):
     )
 
 
+@pytest.mark.extended
 @on_ranks(shm(3))
 def test_recovery_outlasts_a_deadlock_of_the_others():
     with mpijax.world().dup() as comm:

@@ -16,6 +16,7 @@ from harness.faults import (
 from harness.launch import QUICK, finish, run, write_script
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "settings, call",
     [
@@ -57,6 +58,7 @@ def test_a_killed_rank_leaves_nobody_waiting_and_nothing_behind(tmp_path):
     assert seconds < 5 and list(segments.iterdir()) == []
 
 
+@pytest.mark.extended
 @both_transports
 def test_a_long_wait_is_reported_once_and_goes_on(tmp_path, shm):
     source = """
@@ -70,6 +72,7 @@ def test_a_long_wait_is_reported_once_and_goes_on(tmp_path, shm):
     assert sorted(re.findall(report, outcome.stderr)) == ["0", "1"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "shm, call", [(1, "barrier()"), (0, "barrier()"), (1, "send(jnp.ones(10**6), 1)")]
 )
@@ -84,6 +87,7 @@ def test_a_timeout_is_an_error_with_the_last_operations(tmp_path, shm, call):
     assert "allreduce(float32[5], op=sum) at job.py" in outcome.stderr
 
 
+@pytest.mark.extended
 def test_too_little_shared_memory_on_one_rank_means_mpi_on_all(tmp_path):
     source = """
         import resource
@@ -103,6 +107,7 @@ def test_the_log_has_each_operation(tmp_path):
         assert re.search(rf"rank {rank}: sendrecv\(.* 8 bytes, mpi, ", log)
 
 
+@pytest.mark.extended
 def test_a_second_run_hits_the_cache_and_reaches_the_right_communicator(tmp_path):
     source = """
         jax.config.update("jax_compilation_cache_dir", f"{sys.argv[1]}/{rank}")
@@ -138,6 +143,7 @@ def test_several_devices_are_refused_with_advice(tmp_path):
     run(None, [write_script(tmp_path, source)], JAX_NUM_CPU_DEVICES=2).succeeded()
 
 
+@pytest.mark.extended
 def test_a_short_soak():
     outcome = run(3, ["soak.py", "--operations", 4000], limit=120, UCX_MEM_EVENTS="no", **QUICK)
     assert "memory flat" in outcome.succeeded().stdout

@@ -6,6 +6,8 @@ import pytest
 from harness.faults import fails, seconds_until_ended, started
 from harness.launch import QUICK, finish, hosts_or_skip, run, write_script
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture
 def hosts():

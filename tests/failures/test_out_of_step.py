@@ -314,6 +314,7 @@ def test_debug_nans_makes_no_second_call():
         assert mpijax.allreduce(jnp.float32(3)) == 6
 
 
+@pytest.mark.extended
 def test_a_rank_that_waits_inside_mpi_for_a_lost_call_ends_the_job(tmp_path):
     source = """
         try:

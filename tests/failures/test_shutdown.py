@@ -8,6 +8,8 @@ import pytest
 from harness.faults import WARM, fails, seconds_until_ended, started
 from harness.launch import PRELUDE, finish, run, write_script
 
+pytestmark = pytest.mark.extended
+
 MPI4PY_FIRST = "from mpi4py import MPI\n"  # which then finalizes MPI itself
 
 

@@ -13,6 +13,7 @@ def test_without_a_launcher_there_is_one_rank(tmp_path):
     assert run(None, [write_script(tmp_path, script)]).succeeded().stdout == "0 1 0 2.0\n"
 
 
+@pytest.mark.extended
 def test_without_mpi_the_error_says_what_to_install(tmp_path):
     outcome = run(None, ["-c", "import mpijax"], MPI4PY_LIBMPI=tmp_path / "missing.so")
     assert outcome.status == 1
@@ -50,6 +51,7 @@ def test_queued_work_finishes_before_mpi_does(tmp_path, ending):
     assert run(2, [write_script(tmp_path, script)], shm=0).succeeded().stdout == "2.0\n"
 
 
+@pytest.mark.extended
 def test_an_mpi_error_becomes_an_exception(tmp_path):
     script = """
         try:
@@ -60,6 +62,7 @@ def test_an_mpi_error_becomes_an_exception(tmp_path):
     assert "MPI_Bcast failed" in run(2, [write_script(tmp_path, script)], shm=0).succeeded().stdout
 
 
+@pytest.mark.extended
 def test_reducing_a_donated_gibibyte_needs_no_copy(tmp_path):
     script = """
         import resource
@@ -73,6 +76,7 @@ def test_reducing_a_donated_gibibyte_needs_no_copy(tmp_path):
     run(2, [write_script(tmp_path, script)]).succeeded()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "settings, before, message",
     [
@@ -91,6 +95,7 @@ def test_a_bad_environment_gets_one_clear_message(tmp_path, settings, before, me
     assert message in outcome.stderr.splitlines()[-1]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "before, settings",
     [("import mpi4py; mpi4py.rc.initialize = False", {}), ("", {"auto_init": 0})],
@@ -133,6 +138,7 @@ def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings
     run(2, [write_script(tmp_path, source, "")], **settings).succeeded()
 
 
+@pytest.mark.extended
 def test_worker_processes_start_nothing(tmp_path):
     source = """
         import concurrent.futures, multiprocessing, shlex, subprocess, sys
@@ -153,6 +159,7 @@ def test_worker_processes_start_nothing(tmp_path):
     run(2, [write_script(tmp_path, source, "")]).succeeded()
 
 
+@pytest.mark.extended
 def test_some_ranks_start_alone_and_a_long_wait_for_the_others_is_explained(tmp_path):
     source = """
         import os, time
@@ -171,6 +178,7 @@ def test_some_ranks_start_alone_and_a_long_wait_for_the_others_is_explained(tmp_
     assert re.search(r"rank 0 has waited 10\S* s in init\(\) at job.py:8.*MPIJAX_AUTO_INIT", report)
 
 
+@pytest.mark.extended
 def test_a_bad_setting_on_one_rank_ends_the_job(tmp_path):
     source = """
         import os
@@ -213,6 +221,7 @@ def test_ranks_under_a_small_cpu_quota_are_oversubscribed(tmp_path, groups, file
     assert [placement.is_oversubscribed(own, [own] * ranks) for ranks in (2, 8)] == [False, True]
 
 
+@pytest.mark.extended
 def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):
     """A queued call waits inside MPI, and Python meanwhile names two mpi4py communicators."""
     source = """

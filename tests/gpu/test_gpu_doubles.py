@@ -30,6 +30,7 @@ def job(tmp_path, features, source, **settings):
 STAGED = "staged over shm"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "features, wanted, routes",
     [
@@ -49,6 +50,7 @@ def test_the_route_is_chosen_for_each_call_and_logged(tmp_path, features, wanted
     assert ("ranks 0 and 1 share a GPU while another" in log) == ("shared" in features)
 
 
+@pytest.mark.extended
 @on_ranks(fake_gpu("staged"))
 def test_a_route_that_is_not_there_is_an_error():
     mpijax.config.gpu_transport = "mpi"
@@ -57,6 +59,7 @@ def test_a_route_that_is_not_there_is_an_error():
     mpijax.config.gpu_transport = "staged"
 
 
+@pytest.mark.extended
 @on_ranks(fake_gpu("staged"))
 def test_staging_is_bounded_and_a_missing_wait_is_caught():
     x = jnp.arange(100_000.0)
@@ -67,6 +70,7 @@ def test_staging_is_bounded_and_a_missing_wait_is_caught():
     doubles.knob("skip event waits").value = 0
 
 
+@pytest.mark.extended
 def test_a_missing_wait_before_mpi_is_caught(tmp_path):
     source = "doubles.knob('skip stream waits').value = 1; mpijax.allreduce(jnp.ones(3))"
     assert (
@@ -75,6 +79,7 @@ def test_a_missing_wait_before_mpi_is_caught(tmp_path):
     )
 
 
+@pytest.mark.extended
 @on_ranks(fake_gpu("nccl"))
 def test_nccl_is_queued_in_one_group_without_a_wait():
     waits, groups, comms = map(doubles.knob, ("waits", "nccl groups", "nccl comms"))
@@ -96,6 +101,7 @@ def test_requests_and_statistics():
     assert_close((mpijax.var(x + rank), mpijax.argmax(x + rank)), (np.var(x) + 2 / 3, 8999))
 
 
+@pytest.mark.extended
 def test_use_local_gpu(tmp_path):
     source = """
         import pytest
@@ -113,6 +119,7 @@ def test_use_local_gpu(tmp_path):
     job(tmp_path, "", source).succeeded()
 
 
+@pytest.mark.extended
 def test_a_gpu_that_only_one_task_sees_is_not_shared(tmp_path):
     own_gpu = "import os\nfrom mpi4py import MPI\n"
     own_gpu += "os.environ['CUDA_VISIBLE_DEVICES'] = str(MPI.COMM_WORLD.rank)\n"
@@ -123,6 +130,7 @@ def test_a_gpu_that_only_one_task_sees_is_not_shared(tmp_path):
     run(2, [write_script(tmp_path, source, own_gpu + PRELUDE)], FEATURES="").succeeded()
 
 
+@pytest.mark.extended
 def test_no_wait_on_the_stream_is_blind(tmp_path):
     source = """
         import pytest
@@ -171,6 +179,7 @@ def test_no_wait_on_the_stream_is_blind(tmp_path):
     assert log.count("NCCL failed to start, so calls on GPUs go through the host") == 1
 
 
+@pytest.mark.extended
 def test_nccl_work_whose_partner_never_comes_is_reported_and_ends(tmp_path):
     source = """
         import pytest, time
@@ -197,6 +206,7 @@ def test_nccl_work_whose_partner_never_comes_is_reported_and_ends(tmp_path):
     assert result.status == 1
 
 
+@pytest.mark.extended
 def test_a_failed_check_that_was_only_logged_fails_the_job(tmp_path):
     source = """
         jax.jit(lambda x: mpijax.var(x, ddof=mpijax.rank()))(jnp.ones(3))
@@ -219,6 +229,7 @@ def test_the_watchdog_outlives_the_gpus_context(tmp_path):
     job(tmp_path, "nccl", source).succeeded()
 
 
+@pytest.mark.extended
 @on_ranks(fake_gpu("staged", "nccl"))
 def test_unified_memory():
     xs, entries = everyones((3, 2)), catalogue().values()
@@ -228,6 +239,7 @@ def test_unified_memory():
     assert_close(found, jax.jit(lambda xs: [e.model(xs, mpijax.rank()) for e in entries])(xs))
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_every_operation_and_its_gradient_lowers_for_cuda():
     def loss(x):

@@ -22,6 +22,8 @@ from harness.ranks import (
     uneven,
 )
 
+pytestmark = pytest.mark.extended
+
 NCCL = fake_gpu("nccl")
 
 

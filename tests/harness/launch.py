@@ -25,7 +25,10 @@ IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --versio
 
 
 # Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
-QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+}
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters take half as long
     QUICK["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
@@ -37,6 +40,9 @@ CACHE = {
 
 # Set by `make test-gpu`: the ranks of the pools then run on real GPUs, by this route.
 ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
+
+# Set by `make test`: the run then fails unless it has called every public function.
+CHECKS_REACH = bool(os.environ.get("TEST_REACH")) and sys.version_info >= (3, 12)
 
 
 @contextlib.contextmanager

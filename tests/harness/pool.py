@@ -14,7 +14,7 @@ from multiprocessing.connection import Client, Listener, wait
 
 import doubles
 
-from . import launch
+from . import launch, reach
 
 
 @dataclass(frozen=True, order=True)
@@ -28,10 +28,12 @@ class Job:
 
 
 class Failure(Exception):
-    pass
+    """A test has failed or hung on some rank, and its pool has been shut down."""
 
 
 class Pool:
+    """The ranks of one job. Each runs ``serve``, and takes tests from pytest over a socket."""
+
     def __init__(self, job):
         self.job = job
         if "FEATURES" in dict(job.settings):
@@ -67,24 +69,26 @@ class Pool:
         raise Failure(f"{message}\n{''.join(self._output)}")
 
     def run(self, module, name, arguments, x64, limit):
-        """Calls a function on all ranks. After a failure the pool is gone."""
+        """Calls a function on all ranks, and returns the list of their results."""
         self._output.clear()
         for connection in self._connections:
             connection.send((module, name, arguments, x64))
-        running, errors = list(self._connections), []
+        running, errors, results = list(self._connections), [], []
         deadline = time.monotonic() + limit
         while running and (ready := wait(running, deadline - time.monotonic())):
             for connection in ready:
                 running.remove(connection)
                 try:
-                    error = connection.recv()
+                    error, result = connection.recv()
                 except (EOFError, ConnectionError):
-                    error = "a rank died"
+                    error, result = "a rank died", None
+                results.append(result)
                 if error:
                     errors.append(error)
                     deadline = min(deadline, time.monotonic() + 2)
         if errors or running:
             self._fail("\n".join(errors) or f"{len(running)} ranks hung for {limit} s")
+        return results
 
     def close(self):
         for connection in self._connections:
@@ -99,6 +103,9 @@ class Pool:
 
 
 def serve(address):
+    """Runs on each rank: calls the functions that pytest names, until the connection closes."""
+    if launch.CHECKS_REACH:
+        reach.start_recording()
     if "FEATURES" in os.environ:
         doubles.install(os.environ["FEATURES"])
     mpijax = importlib.import_module("mpijax")  # first, as MPIJAX_SHARDING needs
@@ -117,11 +124,11 @@ def serve(address):
                 return
             try:
                 jax.config.update("jax_enable_x64", x64)
-                getattr(importlib.import_module(module), name)(**arguments)
+                result = getattr(importlib.import_module(module), name)(**arguments)
                 mpijax.synchronize()
-                connection.send(None)
+                connection.send((None, result))
             except BaseException:
-                connection.send(f"on rank {mpijax.rank()}:\n{traceback.format_exc()}")
+                connection.send((f"on rank {mpijax.rank()}:\n{traceback.format_exc()}", None))
 
 
 if __name__ == "__main__":
@@ -139,7 +146,7 @@ if __name__ == "__main__":
     options = [
         "-qs",
         "-o",
-        "markers=on_ranks",
+        "markers=on_ranks\nextended\nslow\nnetket",
         "--noconftest",
         "-p",
         "no:cacheprovider",

@@ -60,7 +60,7 @@ def uneven(x):
 
 def on_first_rank(compute):
     """The result of an expensive reference, computed once while the other ranks sleep."""
-    found = compute() if mpijax.rank() == 0 else None
+    found = jax.device_get(compute()) if mpijax.rank() == 0 else None
     mpijax.barrier()
     return MPI.COMM_WORLD.bcast(found)
 

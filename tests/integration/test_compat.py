@@ -111,6 +111,7 @@ def test_side_by_side():
             api.barrier(token=None)
 
 
+@pytest.mark.extended
 def test_install_and_the_environment(tmp_path):
     source = """
         mpijax.compat.install()

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from harness.launch import QUICK, ROOT, run, write_script
 from harness.manual import DOCS, snippets
 
@@ -10,6 +11,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md")
 HAVE_OWN_TESTS = [("integrations.md", "JAX libraries"), ("integrations.md", "Tools")]
 
 
+@pytest.mark.extended
 def test_every_python_snippet_runs(tmp_path):
     """The snippets of a page continue one another, after the imports on the page of concepts."""
     pages = sorted(PAGES, key=lambda page: page.name != "gpu.md")  # It must run before JAX starts.

@@ -11,6 +11,8 @@ from harness.jobs import on_ranks, shm
 from harness.launch import QUICK, ROOT, run
 from harness.ranks import MPI, assert_close, mpijax, random
 
+pytestmark = pytest.mark.extended
+
 
 def example(name, *arguments, ranks=2, settings=QUICK):
     return run(ranks, [ROOT / "examples" / name, *arguments], limit=180, **settings).succeeded()

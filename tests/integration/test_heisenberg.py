@@ -8,8 +8,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import scipy.sparse.linalg
 from harness.launch import ROOT, finish, run, start
+
+pytestmark = pytest.mark.extended
 
 EXAMPLE = ROOT / "examples" / "vmc_heisenberg.py"
 

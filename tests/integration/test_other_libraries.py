@@ -1,5 +1,7 @@
 """The manual's examples for other JAX libraries work, and the mistakes it warns of are real."""
 
+from importlib.metadata import version
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,16 @@ import pytest
 from harness.jobs import on_ranks, shm
 from harness.manual import run_section, section_titles
 from harness.ranks import assert_close, assert_same_on_all_ranks, everyones, mpijax, own
+from packaging.version import Version
+
+pytestmark = pytest.mark.extended
 
 PAGE, PART = "integrations.md", "JAX libraries"
 on_two_ranks = on_ranks(shm(2), limit=300)
+needs_nnx = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12, 2) and Version(version("flax")) <= Version("0.12.12"),
+    reason="this flax.nnx imports a private name that this JAX has removed",
+)
 
 
 def check_gradient(grad, model):
@@ -25,6 +34,7 @@ def check_gradient(grad, model):
     assert_close(mpijax.allreduce(local, "mean"), whole)
 
 
+@needs_nnx
 @on_ranks(shm(2))
 def test_flax_nnx():
     from flax import nnx
@@ -72,6 +82,7 @@ def test_optax_section():
     assert not page.close(local, page.clipped)
 
 
+@needs_nnx
 @on_two_ranks
 def test_flax_section():
     page = run_section(PAGE, "Flax")

@@ -13,6 +13,8 @@ from harness.launch import IS_OPEN_MPI, MPIEXEC, QUICK, run, write_script
 from harness.manual import DOCS, code_blocks, run_section, section_titles
 from harness.ranks import assert_close, mpijax
 
+pytestmark = pytest.mark.extended
+
 PAGE, PART = "integrations.md", "Tools"
 ORBAX, ARVIZ = "Checkpoints with Orbax", "Results for ArviZ"
 NOTEBOOKS, TESTING = "Notebooks", "Testing on several ranks"

@@ -44,6 +44,7 @@ def observables(draws):
     return np.stack([slow, antithetic, apart, np.round(ar1(0.5, (5, draws), 3))], axis=-1)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize("draws", [4, 9, 301])
 def test_chain_stats_are_arvizs_in_one_collective(draws):
@@ -59,6 +60,7 @@ def test_chain_stats_are_arvizs_in_one_collective(draws):
     ]
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize(
     "name, method",
@@ -77,6 +79,7 @@ def test_diagnostics_are_arvizs(name, method):
     assert_close(jax.jit(function)(uneven(x)), arviz(name, x, **options), 1e-9)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3))
 def test_float32_with_a_large_mean_and_many_blocks():
     x = (1000 + 0.01 * ar1(0.5, (40, 100, 1))).astype(np.float32)
@@ -132,6 +135,7 @@ def test_nan_gives_nan_and_a_wrong_layout_is_named():
         stats.quantile(x, 2)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 def test_chain_stats_and_quantiles_are_differentiable():
     x, direction = ar1(0.5, (3, 20)), random((3, 20), "float64", 1)
@@ -157,6 +161,7 @@ def test_quantiles_are_numpys():
     assert_close(mpijax.stats.quantile(uneven(x[0]), 0.25), np.quantile(x[0], 0.25))
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 def test_moments_stream_through_a_scan():
     Moments = mpijax.stats.Moments

@@ -33,6 +33,7 @@ def test_weights_lie_along_the_axes_as_given():
         assert_close(result, np.average(x, axes, weights))
 
 
+@pytest.mark.extended
 @on_two
 def test_a_covariance_of_many_float32_rows_is_accurate():
     x, weights = random((10**7 + 3, 2)), abs(random((10**7 + 3,), seed=1))

@@ -9,6 +9,8 @@ import scipy.signal
 from harness.jobs import on_ranks, shm
 from harness.ranks import assert_close, collectives_in, mpijax, own, random, uneven
 
+pytestmark = pytest.mark.extended
+
 RHO = 0.7
 TAU = (1 + RHO) / (1 - RHO)
 

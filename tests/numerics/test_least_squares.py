@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.jobs import mpi, on_ranks, shm
-from harness.ranks import assert_close, assert_same_on_all_ranks, mpijax, own, random, uneven
+from harness.ranks import (
+    assert_close,
+    assert_same_on_all_ranks,
+    mpijax,
+    on_first_rank,
+    own,
+    random,
+    uneven,
+)
 
 METHODS = ["normal", "dual", "cg", "auto"]
 
@@ -14,6 +22,7 @@ def dense(a, b, damping):
     return jnp.linalg.solve(a.conj().T @ a + damping * jnp.eye(a.shape[1]), a.conj().T @ b)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True, limit=180)
 @pytest.mark.parametrize("rows", [5, 200])
 def test_every_method_on_a_complex_pytree(rows):
@@ -33,6 +42,7 @@ def test_every_method_on_a_complex_pytree(rows):
     assert_same_on_all_ranks(results)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True, limit=180)
 @pytest.mark.parametrize("method", METHODS[1:])  # "auto" takes "normal" here
 def test_derivatives_and_batches(method):
@@ -51,7 +61,7 @@ def test_derivatives_and_batches(method):
         return jax.jit(jax.vmap(both, 1, -1))(b)
 
     gradient = mpijax.grad(loss(ours), (0, 1, 2), replicated=(False, False, True))
-    expected = derivatives(jax.grad(loss(dense), (0, 1, 2)), a, b)
+    expected = on_first_rank(lambda: derivatives(jax.grad(loss(dense), (0, 1, 2)), a, b))
     expected = jax.tree.map(lambda y: uneven(y) if y.ndim > 1 else y, expected)
     assert_close(derivatives(gradient, uneven(a), uneven(b)), expected, 1e-10)
 
@@ -74,6 +84,7 @@ def test_the_dual_form_is_as_accurate_as_a_dense_one():
     assert np.linalg.norm(ours - exact) < 5 * np.linalg.norm(theirs - exact)
 
 
+@pytest.mark.extended
 @on_ranks(shm(4))
 def test_many_parameters_take_a_few_times_the_memory_of_the_own_rows():
     rows, columns = 400, 100_000

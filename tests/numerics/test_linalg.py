@@ -100,6 +100,7 @@ def test_cg_ignores_what_the_preconditioner_makes_of_a_zero_residual():
     assert_close(x, b / 2)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True, limit=180)
 @SOLVERS
 def test_derivatives_and_batches(solver):
@@ -126,6 +127,7 @@ def test_derivatives_and_batches(solver):
     assert_close(*jax.tree.map(lambda y: 1e20 * y, (found, expected)), 1e-8)
 
 
+@pytest.mark.extended
 @on_ranks(shm(2), x64=True)
 @SOLVERS
 def test_an_ill_conditioned_system_is_solved_as_well_as_by_scipy(solver):

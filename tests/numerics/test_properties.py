@@ -264,6 +264,7 @@ def test_chain_stats():
     assert_same_on_all_ranks(stats)
 
 
+@pytest.mark.extended
 @on_three
 @pytest.mark.parametrize("name, method", [("rhat", "rank"), ("ess", "bulk"), ("ess", "tail")])
 def test_diagnostics(name, method):

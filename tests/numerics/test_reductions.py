@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 from harness.jobs import mpi, on_ranks, shm
-from harness.ranks import assert_close, collectives_in, mpijax, own, random, uneven
+from harness.ranks import assert_close, collectives_in, mpijax, on_first_rank, own, random, uneven
 
 
 def logmeanexp(module, x, axis=None):
@@ -52,6 +52,7 @@ def test_equals_one_process_in_one_collective(name):
     assert collectives_in(function, mine) == ["allreduce"]
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_first_and_second_derivatives(name):
@@ -67,7 +68,7 @@ def test_first_and_second_derivatives(name):
     grad = functools.partial(mpijax.grad, replicated=False)
     ours = functools.partial(derivatives, getattr(mpijax, name), total, grad)
     theirs = functools.partial(derivatives, oracle(name, jnp, jax.scipy.special), jnp.sum, jax.grad)
-    expected = jax.tree.map(uneven, jax.jit(theirs)(data))
+    expected = jax.tree.map(uneven, on_first_rank(lambda: jax.jit(theirs)(data)))
     assert_close(jax.jit(ours)([uneven(x) for x in data]), expected, 1e-10)
 
 
@@ -84,6 +85,7 @@ def test_where_keepdims_and_several_axes(name):
     assert_close(getattr(mpijax, name)(own(*stacked), axis=()), oracle(name)(stacked, axis=0))
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 @pytest.mark.parametrize("name", [*PLAIN, "logsumexp"])
 def test_dtypes_promote_as_in_jax_numpy(name):
@@ -131,6 +133,7 @@ def test_bad_arguments_are_named():
         mpijax.logsumexp(x, b=jnp.ones(2))
 
 
+@pytest.mark.extended
 @on_ranks(shm(3) + mpi(3), x64=True)
 @pytest.mark.parametrize("name", ["argmax", "argmin", "any", "all"])
 def test_indices_and_truths(name):
@@ -145,6 +148,7 @@ def test_indices_and_truths(name):
     assert collectives_in(function, data) == ["allreduce"]
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_average_and_cov(dtype):
@@ -189,6 +193,7 @@ def test_counts_are_exact_or_raise():
         mpijax.argmin(jnp.zeros(0))
 
 
+@pytest.mark.extended
 @on_ranks(shm(3))
 def test_a_rank_without_samples_stays_in_a_batch():
     x, where = random((2, 6)), random((2, 6), bool) | (np.arange(6) == 4)

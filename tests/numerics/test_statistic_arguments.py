@@ -49,6 +49,7 @@ def test_numbers_must_agree_even_if_traced():
         jax.block_until_ready(call(1.0))  # the ranks are still in step
 
 
+@pytest.mark.extended
 @on_two
 def test_methods_must_agree():
     x, stats = random((2, 8)), mpijax.stats

@@ -9,6 +9,8 @@ import pytest
 from harness.jobs import on_ranks, shm
 from harness.ranks import assert_close, collectives_in, mpijax, own, random, uneven
 
+pytestmark = pytest.mark.extended
+
 LINEAR = {
     "sum": lambda m, x, w: m.sum(x, 0, where=w[:, None] > 0),
     "mean": lambda m, x, w: m.mean(x, 0),

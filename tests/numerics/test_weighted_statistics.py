@@ -47,6 +47,7 @@ def test_importance_stats_equal_one_process():
     ]
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 def test_importance_stats_are_differentiable():
     data = 1e4 + random((9,), "float64"), random((9, 2), "float64", 1)
@@ -60,6 +61,7 @@ def test_importance_stats_are_differentiable():
     assert_close(jax.jit(ours)(jax.tree.map(uneven, data)), expected, 1e-9)
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_importance_error_bars_cover_the_truth():
     x = 1.5 * random((3000, 1000))
@@ -69,6 +71,7 @@ def test_importance_error_bars_cover_the_truth():
     assert abs(np.mean(abs(stats.mean - 1) < stats.error_of_mean) - 0.683) < 0.04
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_degenerate_weights():
     stats = mpijax.stats.importance_stats
@@ -85,6 +88,7 @@ def test_degenerate_weights():
         stats(jnp.ones(2), jnp.ones(3))
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 def test_psis_is_arvizs():
     def reference(log_w, r_eff):
@@ -135,6 +139,7 @@ def test_resampling_is_unbiased(method):
         assert abs(counts - 9 * p).max() < {"systematic": 1, "stratified": 2}[method]
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_resampling_many_particles_and_bad_weights():
     n, key = 2**18, jax.random.key(0)

@@ -17,6 +17,7 @@ from harness.ranks import (
 )
 
 
+@pytest.mark.extended
 @on_ranks(ALL_TRANSPORTS + shm(4))
 def test_sizes_around_every_threshold():
     for length in (0, 1, 12, 13, 1365, 1366, 32767, 32768, 32769, 300_001):

@@ -31,6 +31,7 @@ MOVES = ["bcast", "allgather", "gather", "scatter", "alltoall", "shift", "open s
 MOVES += ["allgatherv", "gatherv", "scatterv", "alltoallv", "send and recv"]
 
 
+@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize("dtype", [*EXOTIC, "bool", "key"])
 def test_data_moves_in_any_dtype(dtype):
@@ -83,6 +84,7 @@ def pytrees():
     )
 
 
+@pytest.mark.extended
 @on_ranks(shm(3) + chunked(3) + fake_gpu("staged"), x64=True)
 def test_random_pytrees():
     rank, size = mpijax.rank(), mpijax.size()

@@ -89,6 +89,7 @@ def test_a_freed_communicator_is_an_error(borrowed):
 
 
 # UCX, under MPI, would keep 150 bytes for every munmap that anything in the process makes.
+@pytest.mark.extended
 @on_ranks([Job("shm-without-ucx-hooks", 2, (("UCX_MEM_EVENTS", "no"),))])
 def test_making_and_freeing_communicators_leaks_nothing():
     def cycle(rounds):

@@ -228,6 +228,7 @@ def test_requests_pass_through_loops_and_vmap():
     assert receiving.wait(return_status=True) == (jax.random.key(peer()), (peer(), 5))
 
 
+@pytest.mark.extended
 def test_exit_delivers_a_last_send_and_reports_a_forgotten_request(tmp_path):
     script = """
         if rank == 0:
@@ -243,6 +244,7 @@ def test_exit_delivers_a_last_send_and_reports_a_forgotten_request(tmp_path):
 
 
 # Without the progress thread, whose naps and whose hold on MPI's lock would count as sleeps.
+@pytest.mark.extended
 @on_ranks([Job("shm-serialized", 2, (("MPI4PY_RC_THREAD_LEVEL", "serialized"),))])
 def test_a_wait_keeps_polling_while_a_large_message_is_in_flight():
     def sleeps_in_a_late_barrier():

@@ -74,6 +74,7 @@ def test_a_mismatch_within_a_node_is_caught_and_the_switch_turns_it_off():
     mpijax.config.two_level = True
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(IS_OPEN_MPI, reason="only MPICH can report two nodes on one machine")
 def test_nodes_are_those_that_mpi_reports(tmp_path):
     source = 'assert (mpijax.world().transport, mpijax.allreduce(rank)) == ("two-level", 3)'

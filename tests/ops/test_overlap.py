@@ -113,6 +113,7 @@ def test_the_progress_thread_runs_only_while_something_is_outstanding():
     assert request.wait() == 5
 
 
+@pytest.mark.extended
 def test_without_thread_multiple_it_says_so_once_and_goes_on(tmp_path):
     source = "assert mpijax.wait_all([mpijax.iallreduce(1), mpijax.iallreduce(2)]) == [3, 6]"
     settings = {"MPI4PY_RC_THREAD_LEVEL": "serialized", "nodes": "0,0,1"}

@@ -101,6 +101,7 @@ def test_jax_profiler_shows_the_name_that_was_called():
     assert {"logsumexp", "vdot"} <= names and "mpijax_allreduce" not in names
 
 
+@pytest.mark.extended
 def test_the_setting_prints_one_table_at_exit(tmp_path):
     source = "mpijax.allreduce(1.0); time.sleep(rank); rank and mpijax.send(1, None)"
     report = run(2, [write_script(tmp_path, source)], profile=1).succeeded().stderr

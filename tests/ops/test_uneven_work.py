@@ -107,6 +107,7 @@ def test_misused_objects_are_errors():
         mpijax.bcast_object(1, own(0, 1), comm=comm)
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_an_equinox_model_goes_through_bcast_and_grad():
     import equinox as eqx

@@ -16,6 +16,7 @@ rank = jax.process_index()
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_the_example(ranks):
     outcome = run(ranks, [*RUN, ROOT / "examples/sharded.py"], **QUICK).succeeded()
@@ -47,6 +48,7 @@ def test_a_module_gets_its_arguments_sets_its_variables_and_initializes(tmp_path
     assert outcome.stdout.count("True") == 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "fault, others, status, message",
     [
@@ -72,6 +74,7 @@ def test_a_process_that_ends_early_ends_the_job(tmp_path, fault, others, status,
     assert outcome.ended - float(outcome.stdout.split()[0]) < 7
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "source, message",
     [
@@ -85,6 +88,7 @@ def test_a_process_that_ends_before_jax_starts_ends_the_job(tmp_path, source, me
     assert outcome.status == 1 and re.search(message, outcome.stderr)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "source, settings, message",
     [
@@ -102,6 +106,7 @@ def test_a_wrong_start_is_refused(source, settings, message):
     assert outcome.status == 1 and message in outcome.stderr
 
 
+@pytest.mark.extended
 def test_a_jaxlib_that_wants_another_symbol_is_refused(tmp_path):
     (library := tmp_path / "libjax_common.so").write_bytes(bytes(64) + b"MPIABI_Novelty\0")
     source = f"""

@@ -98,6 +98,7 @@ def check_all_five(mesh, axis, dtype="float32", length=3):
     assert_identical({name: y.addressable_data(0)[0] for name, y in results.items()}, expected)
 
 
+@pytest.mark.extended
 @on_ranks(EVERYWHERE)
 @pytest.mark.parametrize("length", [3, 100_001])
 def test_the_five_collectives(length):
@@ -130,6 +131,7 @@ def test_max_and_min_keep_nan_and_all_get_the_same_bits():
     assert_same_on_all_ranks(own)
 
 
+@pytest.mark.extended
 @on_ranks(FOUR + sharded(4, nodes="0,1,0,0") + ON_HOSTS)
 def test_meshes_of_any_shape_and_order_and_on_some_processes():
     """In the second mesh, ranks 0 and 1 have their group from the first, and the others do not."""
@@ -195,6 +197,7 @@ def test_our_own_calls_go_between_sharded_programs():
     assert_close((mean, spread_of_all), (x.mean(), x.var()))
 
 
+@pytest.mark.extended
 @on_ranks(TWO + sharded(4, nodes="0,1,0,0"))
 def test_no_memory_grows_with_the_message():
     size, mesh, mebibytes = mpijax.size(), mesh_of(), 128
@@ -236,6 +239,7 @@ def test_what_xla_cannot_send_is_refused_when_it_is_compiled():
         compile_for(lambda x: lax.psum(x, "i"), 1, "float16")
 
 
+@pytest.mark.extended
 @on_ranks(sharded(3))
 def test_a_slow_reader_of_one_permutation_is_no_deadlock_in_the_next():
     """Rank 0's mailbox is full of what rank 2 has not read, and rank 1 waits for rank 0."""
@@ -266,6 +270,7 @@ def test_a_mismatch_and_a_timeout_are_errors():
     assert mpijax.allreduce(1) == 3
 
 
+@pytest.mark.extended
 @on_ranks(sharded(2, FRESH=1))
 def test_calls_of_the_two_kinds_never_pair_up():
     """In a job of its own, since the communicators of all ranks are not used again."""

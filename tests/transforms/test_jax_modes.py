@@ -95,6 +95,7 @@ def check_all(run):
     assert not failures, repr(failures)
 
 
+@pytest.mark.extended
 @on_two
 @pytest.mark.parametrize("mode", [strict_modes, looking_for_nans])
 def test_values(mode):
@@ -129,6 +130,7 @@ def test_derivatives_can_be_traced_in_strict_modes():
     assert failures == {}
 
 
+@pytest.mark.extended
 def test_the_users_own_code_is_still_checked(tmp_path):
     source = """
         import pytest
@@ -146,6 +148,7 @@ def test_the_users_own_code_is_still_checked(tmp_path):
     launch.run(None, [launch.write_script(tmp_path, source)]).succeeded()
 
 
+@pytest.mark.extended
 @on_two
 def test_checkify():
     def run(function, x):

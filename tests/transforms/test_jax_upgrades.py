@@ -1,6 +1,7 @@
 """The probes pass on this JAX, and a change in JAX's internals costs only one feature."""
 
 import jax
+import pytest
 from harness.jobs import on_ranks, shm
 from harness.launch import QUICK, run, write_script
 from harness.ranks import mpijax
@@ -43,6 +44,7 @@ def job(tmp_path, source):
     return run(None, [write_script(tmp_path, source, PRELUDE)], **QUICK).succeeded()
 
 
+@pytest.mark.extended
 def test_functions_that_gained_a_keyword_go_on_working(tmp_path):
     source = """
         def with_keyword(f):

@@ -46,7 +46,7 @@ def loss_of(f):
 def model_derivatives():
     """This rank's gradient, and product of the Hessian with a vector."""
     both = jax.jit(lambda xs, vs: jax.jvp(jax.grad(loss_of(model)), (xs,), (vs,)))
-    return [own(*each) for each in on_first_rank(lambda: jax.device_get(both(inputs(), inputs(1))))]
+    return [own(*each) for each in on_first_rank(lambda: both(inputs(), inputs(1)))]
 
 
 def eager():
@@ -159,6 +159,7 @@ def test_matrix(transform):
     assert_close(*transform(), 1e-10)
 
 
+@pytest.mark.extended
 @on_ranks(shm(1, 2, 4), x64=True)
 def test_values_and_gradients_on_other_numbers_of_ranks():
     """The other transformations make the same custom calls as these."""
@@ -166,6 +167,7 @@ def test_values_and_gradients_on_other_numbers_of_ranks():
     assert_close(*vjp(), 1e-10)
 
 
+@pytest.mark.extended
 @on_ranks(fake_gpu("staged", "nccl", "mpi"), x64=True)
 @pytest.mark.parametrize("transform", [vmap, vjp])
 def test_matrix_on_the_cuda_handlers(transform):

@@ -21,6 +21,7 @@ def test_an_assert_in_a_script_shows_its_values():
     assert caught.traceback[-1].lineno + 1 == 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("allocate", [ctypes.CDLL(None).malloc, bytes])
 def test_a_leak_of_a_hundred_bytes_a_call_is_seen(allocate):
     kept = [None] * 1000
