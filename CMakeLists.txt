@@ -28,6 +28,8 @@ include_directories(csrc)
 
 # The core is all of the extension but its Python bindings.
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
+file(GLOB BINDINGS CONFIGURE_DEPENDS csrc/bindings/*.cc)
+list(REMOVE_ITEM SOURCES ${BINDINGS})
 add_library(core OBJECT ${SOURCES})
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
@@ -46,7 +48,8 @@ if(MPIJAX_SANITIZE)
   target_link_options(core PUBLIC -fsanitize=${MPIJAX_SANITIZE})
 endif()
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS csrc/module.cc)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${BINDINGS})
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE core)
 
 # In sharded programs, jaxlib loads this library in place of an MPI library.
