@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <tuple>
 #include <utility>
 
@@ -19,7 +20,7 @@ struct Clique {
   std::uint64_t hash;
   std::shared_ptr<Communicator> comm = {};  // Set by the first collective that moves data.
   bool is_connected = false;                // Whether `comm` has its MPI communicator.
-  bool is_warm_up = false;                  // Whether to skip the next collective.
+  std::atomic<bool> is_warm_up = false;     // Whether to skip the next collective.
 };
 
 namespace {
@@ -59,7 +60,7 @@ class BackendImpl : public Backend {
     set_communicator_name(world_->id, "XLA's group of all processes");
   }
 
-  bool started = false;
+  std::atomic<bool> started = false;
   void start() override { started = true; }
 
   void announce(const std::vector<int>& members) {
@@ -86,7 +87,10 @@ class BackendImpl : public Backend {
   void collect(Clique* clique, Kind kind, const void* in, void* out, int count, Element element,
                Operator op) override {
     const std::size_t bytes = checked_count(count) * info(element).bytes;
-    if (std::exchange(require_clique(clique).is_warm_up, false)) return;
+    // One thread may compile, and so run a warm-up program, while another thread communicates.
+    std::atomic<bool>& is_warm_up = require_clique(clique).is_warm_up;
+    if (is_warm_up.load()) return is_warm_up.store(false);
+    const Exclusive exclusive(*this);
     const bool gathers = kind == Kind::kAllgather;
     const Call call = gathers ? describe("all-gather", element, count)
                               : describe(kind == Kind::kAllreduce ? "all-reduce" : "reduce-scatter",
@@ -108,6 +112,7 @@ class BackendImpl : public Backend {
   void shift(Clique* clique, const void* in, int dest, void* out, int source, int bytes) override {
     const Leaf leaf{static_cast<const std::byte*>(in), static_cast<std::byte*>(out),
                     checked_count(bytes)};
+    const Exclusive exclusive(*this);
     const Call call = describe("all-to-all", Element::kUint8, bytes);
     Collective c{
         .kind = Kind::kShift, .call = &call, .leaves = {&leaf, 1}, .dest = dest, .source = source};
@@ -127,9 +132,9 @@ class BackendImpl : public Backend {
   void wait() override {
     if (sends_.empty() && receives_.empty()) return;
     const struct Clear {
-      BackendImpl& self;
-      ~Clear() { self.sends_.clear(), self.receives_.clear(); }
-    } clear{*this};
+      ~Clear() { sends_.clear(), receives_.clear(); }
+    } clear;
+    const Exclusive exclusive(*this);
     Usage usage{(sends_.empty() ? receives_ : sends_)[0].span.bytes};
     const Call call =
         describe("collective-permute", Element::kUint8, static_cast<int>(usage.bytes));
@@ -138,6 +143,22 @@ class BackendImpl : public Backend {
   }
 
  private:
+  // Keeps other threads out of the backend for the duration of one collective. Python puts all
+  // sharded programs on one execution stream, but XLA runs a short program directly on the thread
+  // that dispatches it. Two threads can therefore get here at once, in an order that differs
+  // between the processes. `run_named` then fails the second collective, which tells the peers too.
+  class Exclusive {
+   public:
+    explicit Exclusive(BackendImpl& backend) : lock_(backend.mutex_, std::try_to_lock) {
+      const bool had_to_wait = !lock_;
+      if (had_to_wait) lock_.lock();
+      backend.is_concurrent_ = had_to_wait;
+    }
+
+   private:
+    std::unique_lock<std::mutex> lock_;
+  };
+
   // Returns the Call for an operation, and caches its text and signature. `name` must be a string
   // literal, because the cache compares its address.
   Call describe(const char* name, Element element, int count, std::optional<Operator> op = {}) {
@@ -195,25 +216,34 @@ class BackendImpl : public Backend {
 
   // Calls run_call, and prefixes any error with the name of the operation.
   template <class Work>
-  static void run_named(Communicator& comm, const Call& call, const Usage& usage, Work work) {
+  void run_named(Communicator& comm, const Call& call, const Usage& usage, Work work) const {
     try {
-      run_call(comm, call, usage, work);
+      run_call(comm, call, usage, [&] {
+        if (is_concurrent_) {
+          throw Error(
+              "two threads are running sharded programs at the same time, so their order may "
+              "differ between the processes. Dispatch them from one thread at a time.");
+        }
+        work();
+      });
     } catch (const std::exception& error) {
       throw Error(call.what.substr(0, call.what.find('(')), " in ", kSite, ": ", error.what());
     }
   }
 
   std::shared_ptr<Communicator> world_;
-  Exchange exchange_;
-  std::map<std::vector<int>, Clique> cliques_;
+  std::map<std::vector<int>, Clique> cliques_;  // Python announces one clique at a time.
   std::atomic<Clique*> announced_{nullptr};
+  // XLA posts the messages of a permutation and waits for them on one thread.
+  static inline thread_local std::vector<shm::Message> sends_, receives_;
+
+  std::mutex mutex_;  // Guards the members below, and the communicators of the cliques.
+  bool is_concurrent_ = false;
+  Exchange exchange_;
   std::map<std::tuple<const char*, Element, int, std::optional<Operator>>,
            std::pair<std::string, std::uint64_t>>
       descriptions_;
-  // Lists for the call in progress. They need no lock, because XLA orders the collectives of a
-  // program, and a device runs its programs in order.
-  std::vector<Rows> sent_, received_;
-  std::vector<shm::Message> sends_, receives_;
+  std::vector<Rows> sent_, received_;  // Lists for the call in progress.
 };
 
 // The backend is never destroyed, because jaxlib may call it while the process exits.
