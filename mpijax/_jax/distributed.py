@@ -17,13 +17,16 @@ from jax.extend.backend import get_compile_options, register_backend_factory
 from .features import Feature, expect, is_probing, probe_for, require
 
 try:
-    from jax._src import distributed
+    from jax._src import compiler, distributed
     from jax._src.interpreters import pxla
     from jax._src.lib import xla_client
     from jax._src.xla_bridge import make_cpu_client
 
+    from . import shared_stream
+
     _STATE, _DeviceList = distributed.global_state, xla_client.DeviceList
     _Unloaded = pxla.UnloadedMeshExecutable
+    _cache_read = compiler._cache_read
     _load, _start_preemption = _Unloaded.load, _STATE.initialize_preemption_sync_manager
     _ = [_Unloaded.__annotations__[field] for field in ("xla_executable", "device_list")]
 except (ImportError, AttributeError, KeyError) as error:
@@ -37,14 +40,19 @@ _probed_programs: list[tuple[Sequence[Any], str]] = []
 _has_started_cpu = False
 
 
+def _hlo_text(executable: Any) -> str:
+    return "\n".join(module.to_string() for module in executable.hlo_modules())
+
+
 def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]) -> None:
-    """Calls ``observe(devices, hlo_text)`` for each program that is compiled or loaded."""
+    """Calls ``observe(devices, hlo_text)`` for each program that is compiled or loaded.
+
+    A program on several CPU devices also gets to run on the shared execution stream.
+    """
 
     @functools.wraps(_load)
     def load(self: Any, *args: Any, **kwargs: Any) -> Any:
-        def text() -> str:
-            return "\n".join(module.to_string() for module in self.xla_executable.hlo_modules())
-
+        text = functools.partial(_hlo_text, self.xla_executable)
         devices = tuple(self.device_list or ())
         if is_probing():
             _probed_programs.append((devices, text()))
@@ -52,9 +60,26 @@ def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]
             if len(devices) > 1:
                 require(Feature.SHARDING)
             observe(devices, text)
-        return _load(self, *args, **kwargs)
+        executable = _load(self, *args, **kwargs)
+        if len(devices) > 1 and devices[0].platform == "cpu":
+            shared_stream.join_before_running(executable)
+        return executable
 
     _Unloaded.load = load  # type: ignore[method-assign]
+
+
+def bypass_compilation_cache(must_compile: Callable[[str], bool]) -> None:
+    """Makes JAX compile a CPU program afresh if ``must_compile`` holds for its cached HLO text."""
+
+    @functools.wraps(_cache_read)
+    def cache_read(*args: Any, **kwargs: Any) -> Any:
+        executable, compile_time = _cache_read(*args, **kwargs)
+        is_on_cpu = executable is not None and executable.client.platform == "cpu"
+        if is_on_cpu and must_compile(_hlo_text(executable)):
+            return None, None
+        return executable, compile_time
+
+    compiler._cache_read = cache_read
 
 
 def before_cpu_starts(prepare: Callable[[], None]) -> None:
@@ -128,6 +153,8 @@ def _probe() -> None:
     devices, text = _probed_programs.pop()
     expect(devices == (device,), "a compiled program does not list its devices")
     expect(" = s32[3]{0} negate(" in text, "the text of a compiled program has another format")
+
+    shared_stream.probe(device)
 
     state = copy.copy(_STATE)
     _clear_connection(state)

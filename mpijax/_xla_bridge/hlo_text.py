@@ -117,3 +117,8 @@ def collectives_in(text: str, num_devices: int) -> Iterator[Collective]:
         shapes = re.findall(r"(\w+)\[([\d,]*)\]", output)
         results = [(dtype, math.prod(_numbers(shape))) for dtype, shape in shapes]
         yield Collective(found["name"], results, _groups(found["rest"], num_devices))
+
+
+def has_collectives_in_several_computations(text: str) -> bool:
+    """Returns whether more than one computation, such as a loop's body, contains a collective."""
+    return sum(bool(_INSTRUCTION.search(body)) for body in text.split("\n}\n")) > 1

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from .. import _native
-from .._jax.distributed import compile_replicated
+from .._jax.distributed import compile_replicated, shared_stream
 from .._jax.private import backends_are_initialized
 from .hlo_text import Collective, collectives_in, itemsize
 
@@ -98,9 +98,11 @@ def _empty_program_on(device: Any) -> Callable[[], Any]:
 def marker() -> Any:
     """Returns an array that is ready once all dispatched sharded programs have finished.
 
-    The array is the result of an empty program, which the device runs after the earlier programs.
-    Returns None if no sharded program can have started yet.
+    The array is the result of an empty program on the stream that all sharded programs share. The
+    calling thread stays on that stream, so its later calls follow sharded programs too. Returns
+    None if no sharded program can have started yet.
     """
+    shared_stream.join()
     if _native.xla_bridge_is_started() and backends_are_initialized():
         return _empty_program_on(jax.local_devices(backend="cpu")[0])()
     return None

@@ -19,7 +19,7 @@ from .._platform import call_sites, cuda
 from .._runtime import queue
 from .._runtime.communicator import Comm, under_watchdog, world
 from .._runtime.local_gpu import use_local_gpu
-from . import bridge_library, coordinator, replica_groups
+from . import bridge_library, coordinator, hlo_text, replica_groups
 
 
 def check() -> None:
@@ -76,6 +76,11 @@ class Sharding:
         under_watchdog("jax.distributed.initialize()", self._connect)
         distributed.accept_initialize(_check_initialize)
         distributed.observe_programs(replica_groups.prepare)
+        if jax.__version_info__ < (0, 12, 2):
+            # These versions of XLA lose the order between the collectives of different
+            # computations, such as a loop and its caller, when they load a cached executable.
+            distributed.bypass_compilation_cache(hlo_text.has_collectives_in_several_computations)
+        distributed.shared_stream.join()
         distributed.before_cpu_starts(self._prepare_cpu)
         queue.sharded_marker = replica_groups.marker
 
