@@ -54,7 +54,7 @@ int open_existing(const FileInfo& info) {
 }  // namespace
 
 std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes) {
-  auto segment = share(group, part_bytes, kUnnamedFile);
+  auto segment = share(group, part_bytes, kTmpFile);
   return segment ? std::move(segment) : share(group, part_bytes, kNamedFile);
 }
 

@@ -16,7 +16,7 @@ class Segment {
   // The kind of file that backs the memory.
   enum Source {
     // A file without a name in settings.shm_dir, which the other ranks open through /proc.
-    kUnnamedFile,
+    kTmpFile,
     // A file in settings.shm_dir that is unlinked as soon as all ranks have opened it. This works
     // for ranks in containers that cannot see each other in /proc.
     kNamedFile,
@@ -27,7 +27,7 @@ class Segment {
   // Creates a segment and maps it on all ranks. Collective. Returns null on all ranks if any rank
   // cannot open the file, reserve its part or map the memory.
   static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes, Source source);
-  // Tries kUnnamedFile first, and then kNamedFile.
+  // Tries kTmpFile first, and then kNamedFile.
   static std::unique_ptr<Segment> share(Group group, std::size_t part_bytes);
 
   Segment() = default;

@@ -10,11 +10,11 @@ from .communicator import placements, ranks_on_host, world
 
 
 def use_local_gpu() -> int | None:
-    """Restricts JAX to one GPU, which is chosen by this rank's position on its node.
+    """Restricts JAX to one GPU, which is chosen by this rank's position on its machine.
 
     Call this function right after the imports, before JAX creates any array or device. The ranks of
-    a host that see the same GPUs take those GPUs in rank order. If there are more ranks than GPUs,
-    the GPUs are assigned round-robin, and JAX is told not to preallocate GPU memory.
+    a machine that see the same GPUs take those GPUs in rank order. If there are more ranks than
+    GPUs, they are assigned round-robin, and JAX is told not to preallocate GPU memory.
 
     Returns:
         The index of the chosen GPU among the visible GPUs, or None if no GPU is visible.

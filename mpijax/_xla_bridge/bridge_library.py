@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from .. import _native
-from .jaxlib_symbols import wanted_by
+from .jaxlib_symbols import symbols_needed_by
 
 PATH = Path(_native.__file__).with_name("libmpijax_xla_bridge.so")
 
@@ -26,7 +26,7 @@ load_error = ""
 def incompatibility() -> str:
     """Returns why the installed jaxlib cannot use the bridge library, or "" if it can."""
     jaxlib = importlib.util.find_spec("jaxlib")
-    wanted = wanted_by(Path(jaxlib.origin).parent) if jaxlib and jaxlib.origin else set()
+    wanted = symbols_needed_by(Path(jaxlib.origin).parent) if jaxlib and jaxlib.origin else set()
     library = ctypes.CDLL(str(PATH))
     # Check the symbols in advance, because jaxlib ends the process at the first missing symbol.
     missing = sorted(name for name in wanted if not hasattr(library, name))

@@ -27,7 +27,7 @@ def _rodata_range(library: mmap.mmap) -> tuple[int, int]:
     return 0, len(library)
 
 
-def wanted_by(jaxlib: Path) -> set[str]:
+def symbols_needed_by(jaxlib: Path) -> set[str]:
     """Returns the symbols that the jaxlib in this folder needs, which is none if it lacks MPI."""
     path = jaxlib / "libjax_common.so"
     if not path.exists():

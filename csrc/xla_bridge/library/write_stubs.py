@@ -1,6 +1,8 @@
-"""Generates weak stubs for all the MPI names that jaxlib looks up.
+"""Generates weak stubs for all the MPI symbols that jaxlib looks up.
 
-The build runs ``write_stubs.py JAXLIB OUTPUT``. The definitions in abi.cc override the stubs.
+jaxlib resolves every symbol of MPItrampoline's ABI when it loads, but abi.cc implements only the
+few that XLA calls, and those override the stubs. The build runs
+``write_stubs.py JAXLIB_DIR OUTPUT``.
 """
 
 import runpy
@@ -18,6 +20,6 @@ def definition(name: str) -> str:
 
 
 jaxlib, output = map(Path, sys.argv[1:])
-names = sorted(runpy.run_path(str(SYMBOLS))["wanted_by"](jaxlib))
+names = sorted(runpy.run_path(str(SYMBOLS))["symbols_needed_by"](jaxlib))
 lines = ['extern "C" {', "int mpijax_unsupported(const char*);", *map(definition, names), "}"]
 output.write_text("\n".join(lines) + "\n")
