@@ -2,12 +2,16 @@
 #include "health/status_table.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
+#include <mutex>
 #include <string_view>
 
+#include "health/growing_map.h"
 #include "mpi/api.h"
 #include "shm/segment.h"
 
@@ -46,40 +50,53 @@ struct CommStateSlot {
   std::atomic<std::uint64_t> key, version, words[2];
 };
 
-// Returns the slot with this key, or else the first free slot, or else null.
-template <class Slot, std::size_t kSize>
-Slot* slot_for(Slot (&slots)[kSize], std::uint64_t key) {
-  const auto found =
-      std::ranges::find_if(slots, [&](const Slot& s) { return s.key == key || s.key == 0; });
-  return found == std::end(slots) ? nullptr : found;
-}
-
 // Everything that one rank publishes.
 struct alignas(4096) RankEntry {
   std::atomic<Stage> stage;
   std::atomic<int> status;  // The exit status of the rank's failure, or 0.
-  SequenceSlot sequence_numbers[255];
-  CommStateSlot comm_states[120];
+  GrowingMap<SequenceSlot> sequence_numbers;
+  GrowingMap<CommStateSlot> comm_states;
   std::atomic<std::uint64_t> reason_identity;  // The communicator of `reason`; 0 during a write.
   char reason[2048];
-  alignas(128) std::atomic<std::uint64_t> update_count;  // Used only in the entry of local rank 0.
+  // These two fields are used only in the entry of local rank 0. `added_bytes` is the size of the
+  // memory that the ranks have appended to the table's file.
+  alignas(128) std::atomic<std::uint64_t> update_count;
+  std::atomic<std::size_t> added_bytes;
   alignas(128) std::byte deadlock_state[kDeadlockStateBytes];
 
   Report report(Query query) {
-    const SequenceSlot* const counter = slot_for(sequence_numbers, query.sequence_key);
-    const CommStateSlot* const slot = slot_for(comm_states, query.identity);
-    return {stage, counter ? counter->value.load() : UINT64_MAX,
+    const SequenceSlot* const counter = sequence_numbers.find(query.sequence_key);
+    const CommStateSlot* const slot = comm_states.find(query.identity);
+    const std::uint64_t without_counter = sequence_numbers.is_incomplete() ? UINT64_MAX : 0;
+    return {stage, counter ? counter->value.load() : without_counter,
             slot ? slot->read(query.identity) : CommState{}};
   }
 };
 
+// The table's file can grow to this size for each rank.
+constexpr std::size_t kMaxBytesPerRank = 16 << 20;
+
+// The file holds the ranks' entries, followed by the memory that their maps have added.
 struct Table {
   std::unique_ptr<shm::Segment> segment;
+  // A mapping that extends past the end of the file, so that no rank has to map the file again when
+  // another rank appends to it.
+  std::span<std::byte> memory;
   std::vector<int> world_ranks;
   int rank;
 
   RankEntry& entry(int local_rank) const {
-    return reinterpret_cast<RankEntry*>(segment->data())[local_rank];
+    return reinterpret_cast<RankEntry*>(memory.data())[local_rank];
+  }
+
+  // Appends zeroed bytes to the file and returns their address, or null if there is no room.
+  void* append(std::size_t bytes) const {
+    const std::size_t offset =
+        world_ranks.size() * sizeof(RankEntry) + entry(0).added_bytes.fetch_add(bytes);
+    const bool has_room = offset + bytes <= memory.size() &&
+                          posix_fallocate(segment->file(), static_cast<off_t>(offset),
+                                          static_cast<off_t>(bytes)) == 0;
+    return has_room ? &memory[offset] : nullptr;
   }
 };
 
@@ -88,6 +105,14 @@ Table* table = nullptr;
 
 // This rank's entry if there is no shared table. Ranks on other nodes can still query the entry.
 RankEntry private_entry;
+
+// Guards the writes to this rank's maps, because XLA's threads also create communicators.
+std::mutex& maps_mutex = *new std::mutex;
+
+// Returns zeroed memory for this rank's maps, or null. The memory is never freed.
+void* allocate_slots(std::size_t bytes) {
+  return table ? table->append(bytes) : std::calloc(bytes, 1);
+}
 
 RankEntry& own_entry() { return table ? table->entry(table->rank) : private_entry; }
 std::atomic<Stage>& own() { return own_entry().stage; }
@@ -116,8 +141,17 @@ bool open(Group node, std::vector<int> world_ranks) {
   if (!segment) segment = shm::Segment::share(node, sizeof(RankEntry), shm::Segment::kAnonymous);
   if (!segment) return false;
   struct flock lock = liveness_lock(node.rank);
-  if (!mpi::all_agree(node.comm, fcntl(segment->file(), F_SETLK, &lock) == 0)) return false;
-  table = new Table{std::move(segment), std::move(world_ranks), node.rank};
+  const std::size_t bytes = kMaxBytesPerRank * node.size;
+  void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->file(), 0);
+  const bool is_ready = memory != MAP_FAILED && fcntl(segment->file(), F_SETLK, &lock) == 0;
+  if (!mpi::all_agree(node.comm, is_ready)) {
+    if (memory != MAP_FAILED) munmap(memory, bytes);
+    return false;
+  }
+  table = new Table{std::move(segment),
+                    {static_cast<std::byte*>(memory), bytes},
+                    std::move(world_ranks),
+                    node.rank};
   update_count = &table->entry(0).update_count;
   return true;
 }
@@ -169,17 +203,18 @@ SequenceNumber::SequenceNumber(std::span<const int> world_ranks) {
   const std::string_view bytes(reinterpret_cast<const char*>(world_ranks.data()),
                                world_ranks.size_bytes());
   key_ = std::hash<std::string_view>{}(bytes) | 1;
-  if (SequenceSlot* const slot = slot_for(own_entry().sequence_numbers, key_)) {
+  const std::lock_guard lock(maps_mutex);
+  if (SequenceSlot* const slot = own_entry().sequence_numbers.slot_for(key_, allocate_slots)) {
     slot->key = key_;
     count_ = &slot->value;
   }
 }
 
 void publish(std::uint64_t identity, CommState comm_state) {
-  static std::size_t evicted = 0;
-  auto& slots = own_entry().comm_states;
-  CommStateSlot* const slot = slot_for(slots, identity);
-  (slot ? *slot : slots[evicted++ % std::size(slots)]).write(identity, comm_state);
+  const std::lock_guard lock(maps_mutex);
+  GrowingMap<CommStateSlot>& states = own_entry().comm_states;
+  CommStateSlot* const slot = states.slot_for(identity, allocate_slots);
+  (slot ? *slot : states.slot_to_overwrite(identity)).write(identity, comm_state);
   ++*update_count;
 }
 

@@ -57,7 +57,7 @@ int worst_status();
 
 // Counts the collectives that this rank enters with one set of ranks. Communicators with the same
 // ranks share a counter, because all ranks must order their calls on those communicators in the
-// same way anyway to avoid a deadlock. If the table has no free counter, the number stays 0.
+// same way anyway to avoid a deadlock. If the table cannot grow, the number stays 0.
 class SequenceNumber {
  public:
   explicit SequenceNumber(std::span<const int> world_ranks);
@@ -97,7 +97,7 @@ struct CommState {
 };
 
 // Publishes this rank's state for a communicator. `identity` must be odd, because 0 marks a free
-// slot. The table keeps the states of only the last 120 communicators of each rank.
+// slot. The table grows to keep every state, and overwrites one only if it is out of memory.
 void publish(std::uint64_t identity, CommState comm_state);
 // Publishes the reason for this rank's latest failure, so that ranks that fail as a result can
 // quote the reason.
