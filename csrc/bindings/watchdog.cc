@@ -1,6 +1,7 @@
 // The Python bindings for the watchdog and the status of other ranks.
 #include "runtime/watchdog.h"
 #include "bindings/bindings.h"
+#include "health/deadlock.h"
 #include "health/remote_status.h"
 #include "journal/journal.h"
 #include "mpi/api.h"
@@ -20,6 +21,7 @@ void add_watchdog(nb::module_& m) {
       "handle"_a, "rank"_a, "world_ranks"_a, without_gil);
   m.def("start_watchdog", &watchdog::start);
   m.def("set_joining", &watchdog::set_joining, "joining"_a);
+  m.def("set_deadlock_delay", &deadlock::set_delay, "seconds"_a);
   m.def("hook_ctrl_c", &watchdog::hook_ctrl_c);
   m.def("set_interrupted", &watchdog::set_interrupted, "interrupted"_a);
   m.def(

@@ -28,6 +28,7 @@ void Wait::back_off() {
     ++journal::state.waits;
     is_idle = reason_ == kForMemory;
   }
+  polls.store(polls.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   journal::throw_if_stopped();
   const std::chrono::nanoseconds waited = now - since_;
 

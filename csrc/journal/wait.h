@@ -4,13 +4,15 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/settings.h"
 
 namespace mpijax {
 
-// Counts the bytes of the large messages that MPI is moving for this rank. Each poll of MPI moves
-// only a few fragments of a message, so no Wait sleeps while a large message is in flight.
+// Counts the non-blocking MPI calls of this rank, and the bytes of the large calls among them. Each
+// poll of MPI moves only a few fragments of a message, so no Wait sleeps while a large message is
+// in flight.
 class InFlight {
  public:
   InFlight() = default;
@@ -18,18 +20,28 @@ class InFlight {
   ~InFlight() { finish(); }
 
   void start(std::size_t bytes) {
+    is_active_ = true;
+    ++started_;
     if (bytes > 128 << 10) total_ += counted_ = bytes;
   }
   void finish() {
+    if (!is_active_) return;
+    is_active_ = false;
+    ++finished_;
     if (counted_ != 0) total_ -= counted_;
-    counted_ = 0;
   }
+  // Returns whether any call is unfinished.
+  static bool any() { return started_ != finished_; }
+  // Returns the number of calls that have finished. A change shows that MPI is moving data.
+  static std::uint64_t finished() { return finished_; }
   // Returns the total size of the messages in flight that are larger than 128 KiB.
   static std::size_t total_bytes() { return total_; }
 
  private:
   static inline std::atomic<std::size_t> total_{0};
+  static inline std::atomic<std::uint64_t> started_{0}, finished_{0};
   std::size_t counted_ = 0;
+  bool is_active_ = false;
 };
 
 // The back-off of one polling loop. Create a Wait before the loop, and call pause() after each
@@ -57,6 +69,8 @@ class Wait {
 
   // Whether a wait for shared memory has finished spinning, and so is known to be doing no work.
   static inline std::atomic<bool> is_idle{false};
+  // Counts the unsuccessful polls after the spinning. A change shows that the waiting thread runs.
+  static inline std::atomic<std::uint64_t> polls{0};
 
   // While `is_timed` is set, waits add the time in which nothing happened to `time_idle`. Only the
   // profiler sets `is_timed`, because reading the clock slows each poll.

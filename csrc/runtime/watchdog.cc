@@ -28,6 +28,8 @@ using Seconds = std::chrono::duration<double>;
 using status_table::Stage;
 
 constexpr auto kTick = 50ms;
+// A longer time between two ticks means that the process was suspended.
+constexpr auto kLongestTick = 250ms;
 constexpr auto kExamineAfter = 200ms;  // Shorter waits are not examined.
 // Ctrl-C does not stop a shorter wait, because the peer may only be late.
 constexpr auto kInterruptAfter = 1s;
@@ -55,6 +57,48 @@ void on_ctrl_c(int signal) {
   python_handler.sa_handler(signal);
 }
 
+// A clock that stands still while the process is suspended. All timers of the watchdog use this
+// clock, so that a job that is stopped and continued does not time out.
+class RunningClock {
+ public:
+  // Advances the clock, and returns whether the process was suspended since the previous tick.
+  bool tick() {
+    const auto previous = std::exchange(steady_, Clock::now());
+    const bool was_suspended = steady_ - previous > kLongestTick;
+    running_ += was_suspended ? Clock::duration(kTick) : steady_ - previous;
+    return was_suspended;
+  }
+  Clock::time_point now() const { return running_; }
+  // Returns the steady clock's time at the latest tick.
+  Clock::time_point steady() const { return steady_; }
+
+ private:
+  Clock::time_point steady_ = Clock::now(), running_ = steady_;
+};
+
+// The period, on the steady clock, in which the call in progress has run without any progress.
+class Standstill {
+ public:
+  Standstill() = default;
+  explicit Standstill(Clock::time_point start) : since(start), until(start), counted_at_(start) {}
+
+  // Extends the period if the call is still blocked, or restarts the period if MPI has moved data.
+  void update(Clock::time_point now) {
+    if (InFlight::finished() != finished_) *this = Standstill(now);
+    // A wait for shared memory counts only as far as its thread has polled. The first poll that is
+    // counted may have begun earlier, so two polls are needed.
+    if (Wait::is_idle && Wait::polls - polls_ < 2) return;
+    until = std::exchange(counted_at_, now);
+    polls_ = Wait::polls;
+  }
+
+  Clock::time_point since, until;
+
+ private:
+  Clock::time_point counted_at_;  // When `polls_` was read.
+  std::uint64_t polls_ = Wait::polls, finished_ = InFlight::finished();
+};
+
 // A snapshot of a waiting call, and of the ranks that it is known to wait for.
 struct WaitStatus {
   // Examines the call `on_stream` if given, and otherwise the call in progress on the host. `tick`
@@ -62,10 +106,11 @@ struct WaitStatus {
   explicit WaitStatus(int tick, const gpu::RunningCall* on_stream = nullptr);
   std::string description() const;
   // Describes the wait for the deadlock detector.
-  deadlock::BlockedCall blockage(double seconds) const;
+  deadlock::BlockedCall blockage(const Standstill& standstill) const;
 
   journal::Entry entry;
   int peer;  // A rank, journal::kAllRanks or journal::kAnyRank.
+  std::uint64_t sequence_number;
   // Ranks of the communicator. `others` are all that the call involves, and `awaited` are those
   // that it is known to wait for. Of the awaited ranks, `gone` have exited or died, and `ending`
   // have reached the end of their program.
@@ -80,9 +125,9 @@ struct WaitStatus {
 
 WaitStatus::WaitStatus(int tick, const gpu::RunningCall* on_stream)
     : entry(on_stream ? on_stream->entry : journal::current()),
-      peer(on_stream ? journal::kAllRanks : journal::state.peer.load()) {
-  const std::uint64_t sequence_number =
-      on_stream ? on_stream->sequence_number : journal::state.sequence_number.load();
+      peer(on_stream ? journal::kAllRanks : journal::state.peer.load()),
+      sequence_number(on_stream ? on_stream->sequence_number
+                                : journal::state.sequence_number.load()) {
   const std::shared_ptr<Communicator> comm = registry::try_find(entry.comm_id);
   if (!comm) return;
   const DesyncDetector& desync = comm->desync;
@@ -150,15 +195,22 @@ std::string WaitStatus::description() const {
   return awaited.empty() ? words : text(words, ", for ", name(awaited));
 }
 
-deadlock::BlockedCall WaitStatus::blockage(double seconds) const {
-  const bool is_idle = Wait::is_idle || peer != journal::kAllRanks;
-  const std::size_t bytes = InFlight::total_bytes() + (is_idle ? 0 : journal::state.bytes.load());
-  return {.serial = journal::state.serial,
-          .signature = entry.signature,
+deadlock::BlockedCall WaitStatus::blockage(const Standstill& standstill) const {
+  using enum deadlock::Awaited;
+  const auto kind = Wait::is_idle                ? kSharedMemory
+                    : peer == journal::kAllRanks ? kCollective
+                                                 : kMessage;
+  const std::size_t bytes =
+      InFlight::total_bytes() + (kind == kCollective ? journal::state.bytes.load() : 0);
+  return {.state = {.serial = journal::state.serial,
+                    .signature = entry.signature,
+                    .sequence_number = sequence_number,
+                    .awaited = kind,
+                    .has_requests = InFlight::any(),
+                    .since = standstill.since,
+                    .until = standstill.until,
+                    .moving_seconds = static_cast<double>(bytes) / kSlowestBytesPerSecond},
           .call = description(),
-          .seconds = seconds,
-          .moving_seconds = static_cast<double>(bytes) / kSlowestBytesPerSecond,
-          .is_idle = is_idle,
           .needs_all_of = peer == journal::kAnyRank ? std::vector<int>() : to_world(awaited),
           .needs_any_of = to_world(others)};
 }
@@ -221,14 +273,26 @@ std::optional<std::string> WaitTimer::reason_to_stop(const WaitStatus& status,
 
 class Watchdog {
  public:
+  void tick() {
+    // The other ranks may have moved on while this process was suspended.
+    if (clock_.tick()) standstill_ = Standstill(clock_.steady());
+    watch_host(clock_.now());
+    watch_stream(clock_.now());
+  }
+
+ private:
+  bool is_in_same_wait() const {
+    return journal::state.busy && journal::state.serial == host_.serial &&
+           journal::state.waits == host_.waits;
+  }
+
   // Monitors the call in progress on the host. A new call, or a new wait within the call, restarts
   // the timer.
-  void watch_host() {
-    const auto now = Clock::now();
-    const std::uint64_t serial = journal::state.serial, waits = journal::state.waits;
-    if (!journal::state.busy || serial != host_.serial || waits != host_.waits) {
+  void watch_host(Clock::time_point now) {
+    if (!is_in_same_wait()) {
       if (host_.ticks != 0) deadlock::clear();
-      host_ = {.serial = serial, .waits = waits, .since = now};
+      host_ = {.serial = journal::state.serial, .waits = journal::state.waits, .since = now};
+      standstill_ = Standstill(Clock::now());
       stopped_at_.reset();
     } else if (stopped_at_) {
       if (now - *stopped_at_ > kStopGrace) end_job();
@@ -239,22 +303,21 @@ class Watchdog {
 
   // Monitors the oldest running NCCL call, which waits on the stream after its handler has
   // returned.
-  void watch_stream() {
+  void watch_stream(Clock::time_point now) {
     const auto call = gpu::poll_nccl();
     if (!call) return;
-    const auto now = Clock::now();
     if (call->serial != stream_.serial) stream_ = {.serial = call->serial, .since = now};
     if (now - stream_.since < kExamineAfter) return;
     if (const auto reason = stream_.reason_to_stop(WaitStatus(stream_.ticks++, &*call), now, true))
       gpu::abort_nccl(call->serial, *reason);
   }
 
- private:
   void examine_host(Clock::time_point now) {
-    const WaitStatus status(host_.ticks);
-    // Count ticks instead of reading the clock, to exclude time in which the job was suspended.
-    const double watched = Seconds(kExamineAfter + kTick * host_.ticks++).count();
-    auto reason = journal::state.on_gpu ? std::nullopt : deadlock::check(status.blockage(watched));
+    standstill_.update(clock_.steady());
+    const WaitStatus status(host_.ticks++);
+    const deadlock::BlockedCall blockage = status.blockage(standstill_);
+    if (!is_in_same_wait()) return;  // The snapshot may mix two calls.
+    auto reason = journal::state.on_gpu ? std::nullopt : deadlock::check(blockage);
     // Do not stop recover() for a deadlock: the other ranks in the deadlock raise, and may then
     // call recover() too.
     if (!reason || status.is_recovering)
@@ -269,7 +332,9 @@ class Watchdog {
     shutdown::abort_stuck_rank(is_interrupted() ? 128 + SIGINT : 1);
   }
 
+  RunningClock clock_;
   WaitTimer host_, stream_;
+  Standstill standstill_;
   // When the host's call was stopped; `reason_` says why.
   std::optional<Clock::time_point> stopped_at_;
   std::string reason_;
@@ -281,10 +346,7 @@ void start() {
   static bool started = false;
   if (std::exchange(started, true)) return;
   std::thread([] {
-    for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) {
-      watchdog.watch_host();
-      watchdog.watch_stream();
-    }
+    for (Watchdog watchdog;; std::this_thread::sleep_for(kTick)) watchdog.tick();
   }).detach();
 }
 

@@ -1,8 +1,9 @@
 // The watchdog is a thread that monitors the call in progress, so that a rank never hangs silently.
 //
-// It warns about a long wait. It stops a call that has timed out, was interrupted, is in a
-// deadlock, or waits for a rank that has exited or is out of step. If the call cannot be stopped
-// because it is blocked inside MPI, the watchdog ends the job.
+// It warns about a long wait or a likely deadlock. It stops a call that has timed out, was
+// interrupted, is in a certain deadlock, or waits for a rank that has exited or is out of step. If
+// the call cannot be stopped because it is blocked inside MPI, the watchdog ends the job. Time in
+// which the process is suspended counts toward none of its limits.
 #pragma once
 
 namespace mpijax::watchdog {

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 from harness.faults import (
@@ -85,6 +86,52 @@ def test_a_timeout_is_an_error_with_the_last_operations(tmp_path, shm, call):
     outcome = fails(tmp_path, source, within=8, shm=shm, timeout=2)
     assert re.search(r"rank 0 timed out after 2\S* s in \w+\(.*for rank 1", outcome.stderr)
     assert "allreduce(float32[5], op=sum) at job.py" in outcome.stderr
+
+
+@pytest.mark.extended
+def test_suspended_time_does_not_count_toward_a_timeout(tmp_path):
+    source = """
+        while rank == 1 and not os.path.exists("continued"):
+            time.sleep(0.02)
+        mpijax.barrier()
+    """
+    job, pids = started(tmp_path, source, timeout=3, warn_after=3, cwd=tmp_path)
+    for number, seconds in ((0, 0.3), (signal.SIGSTOP, 3.2), (signal.SIGCONT, 0.3)):
+        for pid in pids:
+            os.kill(pid, number)
+        time.sleep(seconds)
+    (tmp_path / "continued").touch()
+    assert "has waited" not in finish(job).succeeded().stderr
+
+
+@pytest.mark.extended
+def test_faults_are_found_after_thousands_of_communicators(tmp_path):
+    """Two ranks form too few lists of ranks, so the status table is filled with invented lists."""
+    source = """
+        import pytest
+        from mpijax import _native
+        from mpijax._platform.mpi import handle
+
+        def fill_table(others):
+            for other in others:
+                members = [rank, other]
+                id = _native.add_communicator(handle(MPI.COMM_SELF), 0, members, [0, -1], 0, other)
+                _native.set_recovering(id, True)
+
+        fill_table(range(2, 4000, 2))
+        skipped, abandoned = (mpijax.world().group([1, 0]) for _ in range(2))
+        if rank == 1:
+            with pytest.raises(TypeError):
+                mpijax.allreduce("1", comm=skipped)
+        fill_table(range(4000, 8000, 2))
+        MPI.COMM_WORLD.Barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="out of step"):
+                mpijax.allreduce(1, comm=skipped)
+            mpijax.barrier(comm=abandoned)
+    """
+    outcome = fails(tmp_path, source, within=20)
+    assert "(world rank 1) exited without making the matching call" in outcome.stderr
 
 
 @pytest.mark.extended
