@@ -37,6 +37,16 @@ def _sharding_status() -> str:
     return bridge_library.incompatibility() or "ready; start such a program with mpijax-run"
 
 
+def _describe_nccl() -> str:
+    """Returns the version and the file of the NCCL library that this rank has loaded."""
+    if not cuda.job.has_gpus:
+        return "no GPU"
+    if not _native.load_nccl():
+        return "libnccl.so.2 cannot be loaded"
+    code = _native.nccl_version()
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100} from {_native.nccl_path()}"
+
+
 def _describe_setup() -> dict[str, str]:
     """Returns one line of the report for each topic. All ranks must call this function."""
     version = importlib.metadata.version
@@ -54,9 +64,12 @@ def _describe_setup() -> dict[str, str]:
         "transport": f"{mpijax.world().transport}, with {_native.instruction_set()} kernels",
     }
     setup["sharding"] = _sharding_status()
+    # JAX has started by now, and has loaded its choice of NCCL.
+    libraries = collections.Counter(MPI.COMM_WORLD.allgather(_describe_nccl()))
     if cuda.job.has_gpus:
+        setup["NCCL"] = "; ".join(f"{each} on {count} rank(s)" for each, count in libraries.items())
         routes = {
-            "nccl": _native.has_nccl(),
+            "nccl": _native.load_nccl(),
             "mpi (if asked for)": _native.mpi_may_be_cuda_aware(),
             "staged": True,
         }

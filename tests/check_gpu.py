@@ -80,6 +80,13 @@ def steps(routes):
     yield operations("two ranks on one GPU, auto", 2, "auto", "nccl shared", **one_gpu)
     yield operations("one rank, nccl", 1, "nccl", skipped=lacking("nccl"))
     yield operations("two GPUs, nccl", 2, "nccl", skipped=lacking("nccl") or few)
+    yield Step(
+        "two GPUs, aborting two NCCL communicators",
+        on_ranks(2, "tests/abort_on_gpu.py"),
+        {"FEATURES": "nccl", "MPIJAX_GPU_TRANSPORT": "nccl", "MPIJAX_SHM": "0"},
+        skipped=lacking("nccl") or few,
+        seconds=40,
+    )
     yield operations("two ranks on one GPU, staged", 2, "staged", "shared", **one_gpu)
     yield operations("one rank, staged", 1, "staged")
     yield operations(
@@ -147,7 +154,7 @@ class Check:
         wanted = step.shown if passed else "(?i)error|fail|fake device"
         shown = list(dict.fromkeys(line for line in lines if re.search(wanted, line)))
         self.report += [
-            f"           {line[:160]}" for line in (shown if passed else (shown or lines)[-4:])
+            f"           {line[:240]}" for line in (shown if passed else (shown or lines)[-4:])
         ]
         self.has_failed |= not passed
         return passed
@@ -166,8 +173,9 @@ class Check:
 
 
 def versions():
+    """Leaves NCCL out: pip's copy may not be the loaded copy, which the self-check reports."""
     found = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
-    wanted = r"jax|jaxlib|jax[-_]cuda\d+[-_]plugin|nvidia[-_]nccl.*|mpi4py|mpijax"
+    wanted = r"jax|jaxlib|jax[-_]cuda\d+[-_]plugin|mpi4py|mpijax"
     return ", ".join(
         f"{name} {found[name]}" for name in sorted(found) if re.fullmatch(wanted, name)
     )

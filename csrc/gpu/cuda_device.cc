@@ -1,6 +1,8 @@
 // Loads the CUDA driver, and implements CudaDevice, pinned memory and events with it.
 #include "gpu/cuda_device.h"
 
+#include <utility>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "gpu/transports.h"
@@ -50,7 +52,7 @@ Address address(const void* array) { return reinterpret_cast<Address>(array); }
 
 bool has_driver() {
   static const bool found = [] {
-    void* const library = open_first({"libcuda.so.1"});
+    void* const library = dlopen("libcuda.so.1", RTLD_NOW);
 #define MPIJAX_FIND(name, ...) name.find_in(library) &&
     return MPIJAX_CUDA_FUNCTIONS(MPIJAX_FIND) true;
 #undef MPIJAX_FIND
@@ -121,14 +123,20 @@ std::byte* staging_memory(const Device& device, std::size_t bytes) {
   } kept[2];
   const bool pinned = device.is_gpu();
   auto& [data, size] = kept[pinned];
-  if (size < bytes) {
-    size = 0;
-    if (!pinned) delete[] static_cast<std::byte*>(data);
-    if (pinned && data) call(cuMemFreeHost, data);
-    data = pinned ? nullptr : new std::byte[bytes];
-    if (pinned) data = pinned_memory(bytes);
-    size = bytes;
+  if (size >= bytes) return static_cast<std::byte*>(data);
+  // Free the old memory first, so that both blocks need not fit at once. Forget it before anything
+  // can throw, so that the next call does not free it again.
+  size = 0;
+  void* const old = std::exchange(data, nullptr);
+  if (!pinned) delete[] static_cast<std::byte*>(old);
+  if (pinned && old) call(cuMemFreeHost, old);
+  try {
+    data = pinned ? pinned_memory(bytes) : allocate(bytes).release();
+  } catch (const Error& error) {
+    throw Error("cannot allocate ", bytes, " bytes of host memory for staging (", error.what(),
+                "); lower MPIJAX_STAGING_BYTES");
   }
+  size = bytes;
   return static_cast<std::byte*>(data);
 }
 

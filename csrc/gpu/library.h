@@ -4,9 +4,6 @@
 
 #include <dlfcn.h>
 
-#include <initializer_list>
-#include <string>
-
 namespace mpijax::gpu {
 
 // A function of a loaded library that returns an int error code.
@@ -21,14 +18,5 @@ struct Symbol {
     return address != nullptr;
   }
 };
-
-// Returns the first of the named libraries that can be loaded, or null. Skips empty names.
-inline void* open_first(std::initializer_list<std::string> names) {
-  for (const std::string& name : names) {
-    if (void* const library = name.empty() ? nullptr : dlopen(name.c_str(), RTLD_NOW))
-      return library;
-  }
-  return nullptr;
-}
 
 }  // namespace mpijax::gpu

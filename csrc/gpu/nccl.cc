@@ -1,15 +1,16 @@
 // The NCCL transport, and the functions with which the watchdog monitors and aborts its calls.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
-#include "base/settings.h"
-#include "gpu/nccl_api.h"
+#include "gpu/nccl_abort.h"
 #include "gpu/transports.h"
 #include "journal/names.h"
 #include "mpi/api.h"
@@ -66,6 +67,8 @@ auto& unreported_failure = *new std::optional<std::string>;
 std::atomic<bool> skips_destroy{false};
 std::uint64_t calls_queued = 0;
 
+void abort_all(const std::string& reason);
+
 // A call that is queued on the stream, between two events. The call begins only after the rank's
 // earlier kernels have run.
 struct QueuedCall {
@@ -74,13 +77,15 @@ struct QueuedCall {
   }
   Event begun, ended;
   RunningCall call{++calls_queued, journal::current(), journal::state.sequence_number};
+  bool was_accepted = false;  // Whether Nccl::run has returned without an error.
 };
 
 // Owns one NCCL communicator. `run` only queues a collective on XLA's stream, whose order keeps the
 // buffers valid until the collective has run.
 //
 // The watchdog's thread polls the queued calls and may abort the communicator, so the global mutex
-// guards the state. After an abort, every call throws.
+// guards the state. No NCCL function that can block runs under the mutex. After an abort, every
+// call throws.
 class Nccl : public DeviceTransport {
  public:
   explicit Nccl(ncclComm* comm) : comm_(comm) {
@@ -93,7 +98,12 @@ class Nccl : public DeviceTransport {
       const std::lock_guard lock(mutex);
       communicators.erase(this);
     }
-    if (comm_ && !skips_destroy) (is_healthy_ ? ncclCommDestroy : ncclCommAbort).address(comm_);
+    if (!comm_ || skips_destroy) return;
+    if (is_healthy_) {
+      ncclCommDestroy.address(comm_);
+    } else {
+      abort_in_background({comm_});
+    }
   }
 
   TransportKind kind() const override { return TransportKind::kNccl; }
@@ -123,38 +133,55 @@ class Nccl : public DeviceTransport {
     }
     const std::lock_guard lock(mutex);
     is_enqueuing_ = false;
+    if (!failure_.empty()) {  // The other communicators were aborted while NCCL was using comm_.
+      abort_in_background({std::exchange(comm_, nullptr)});
+      throw Error(failure_);
+    }
     is_healthy_ &= !failure;
     queued_.back().ended.record();
     if (failure) throw *failure;
+    queued_.back().was_accepted = true;
   }
 
-  // Forgets the finished calls, and returns the oldest unfinished call or null. Aborts the
-  // communicator if NCCL reports an error. The caller must hold the mutex.
+  // Forgets the finished calls, and returns the oldest unfinished call or null. Aborts all
+  // communicators if NCCL reports an error. The caller must hold the mutex.
   const QueuedCall* poll() {
     if (is_enqueuing_ || !comm_) return nullptr;
-    while (!queued_.empty() && queued_.front().ended.is_complete()) queued_.pop_front();
+    forget_finished_calls();
     if (queued_.empty()) return nullptr;
     int state = 0;
     const int code = ncclCommGetAsyncError.address(comm_, &state);
     if (code == 0 && state == 0) return &queued_.front();
-    abort(text("on ", name_self(), ", ", queued_.front().call.entry.call,
-               " failed with NCCL error ", code ? code : state,
-               "; run with NCCL_DEBUG=WARN to see why"));
+    abort_all(text("on ", name_self(), ", ", queued_.front().call.entry.call,
+                   " failed with NCCL error ", code ? code : state,
+                   "; run with NCCL_DEBUG=WARN to see why"));
     return nullptr;
   }
 
-  // Aborts the communicator and records why. The caller must hold the mutex.
-  void abort(const std::string& reason) {
-    failure_ =
-        text("a call on the GPU was aborted, so its results and all later results are invalid: ",
-             reason);
-    // Print the failure now, because the program may use the invalid results before its next call.
-    say(failure_);
-    unreported_failure = failure_;
-    ncclCommAbort.address(std::exchange(comm_, nullptr));
+  // Makes all later calls throw `failure`, and returns the NCCL communicator for the caller to
+  // abort. Returns null if it has been aborted already, or if `run` is using it and will abort it.
+  // The caller must hold the mutex.
+  ncclComm* give_up(const std::string& failure) {
+    if (!failure_.empty()) return nullptr;
+    failure_ = failure;
+    forget_finished_calls();
+    const std::size_t lost_calls = std::ranges::count_if(queued_, &QueuedCall::was_accepted);
+    unreported_abort_ = {comm_id_, lost_calls, failure};
+    return is_enqueuing_ ? nullptr : std::exchange(comm_, nullptr);
+  }
+
+  // The caller must hold the mutex.
+  std::optional<AbortedCommunicator> take_abort() {
+    return std::exchange(unreported_abort_, std::nullopt);
   }
 
  private:
+  void forget_finished_calls() {
+    // The call that is being enqueued has no end event yet, so it would seem to have finished.
+    const std::size_t kept = is_enqueuing_ ? 1 : 0;
+    while (queued_.size() > kept && queued_.front().ended.is_complete()) queued_.pop_front();
+  }
+
   // Queues all leaves as one NCCL group.
   void enqueue_all(const Collective& c) {
     call_nccl(ncclGroupStart);
@@ -196,10 +223,28 @@ class Nccl : public DeviceTransport {
   }
 
   ncclComm* comm_;
+  const std::int64_t comm_id_ = journal::current().comm_id;
   std::deque<QueuedCall> queued_;
   std::string failure_;
+  std::optional<AbortedCommunicator> unreported_abort_;
   bool is_healthy_ = true, is_enqueuing_ = false;
 };
+
+// Aborts all NCCL communicators of this rank, and records why. Aborting only the communicator that
+// failed could block behind a kernel of another communicator, and later calls on other
+// communicators would pass invalid results on to their peers. The caller must hold the mutex.
+void abort_all(const std::string& reason) {
+  const std::string failure = text(
+      "a call on the GPU was aborted, so its results and all later results are invalid: ", reason);
+  // Print the failure now, because the program may use the invalid results before its next call.
+  say(failure);
+  unreported_failure = failure;
+  std::vector<ncclComm*> comms;
+  for (Nccl* const nccl : communicators) {
+    if (ncclComm* const comm = nccl->give_up(failure)) comms.push_back(comm);
+  }
+  abort_in_background(std::move(comms));
+}
 
 }  // namespace
 
@@ -218,7 +263,7 @@ void abort_nccl(std::uint64_t serial, const std::string& reason) {
   const std::lock_guard lock(mutex);
   for (Nccl* const nccl : communicators) {
     const QueuedCall* const next = nccl->poll();
-    if (next && next->call.serial == serial) nccl->abort(reason);
+    if (next && next->call.serial == serial) return abort_all(reason);
   }
 }
 
@@ -227,19 +272,20 @@ std::optional<std::string> take_nccl_failure() {
   return std::exchange(unreported_failure, std::nullopt);
 }
 
-void keep_nccl() {
-  poll_nccl();  // Destroy the events of finished calls while CUDA is still loaded.
-  skips_destroy = true;
+std::vector<AbortedCommunicator> take_aborted_communicators() {
+  const std::lock_guard lock(mutex);
+  std::vector<AbortedCommunicator> all;
+  for (Nccl* const nccl : communicators) {
+    if (auto aborted = nccl->take_abort()) all.push_back(std::move(*aborted));
+  }
+  return all;
 }
 
-bool has_nccl() {
-  static const bool found = [] {
-    void* const library = open_first({"libnccl.so.2", settings.nccl_library});
-#define MPIJAX_FIND(name, ...) name.find_in(library) &&
-    return MPIJAX_NCCL_FUNCTIONS(MPIJAX_FIND) true;
-#undef MPIJAX_FIND
-  }();
-  return found;
+void keep_nccl() {
+  // While CUDA is still loaded, destroy the events of finished calls, and let the aborts finish.
+  poll_nccl();
+  if (!skips_destroy.exchange(true))
+    wait_for_aborts([] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
 }
 
 DeviceTransportPtr make_nccl(Group group) {
@@ -250,7 +296,7 @@ DeviceTransportPtr make_nccl(Group group) {
   ncclComm* comm = nullptr;
   const bool joined = ncclCommInitRank.address(&comm, group.size, id, group.rank) == 0;
   if (mpi::all_agree(group.comm, joined)) return std::make_unique<Nccl>(comm);
-  if (joined) ncclCommAbort.address(comm);
+  if (joined) abort_in_background({comm});
   return nullptr;
 }
 

@@ -1,7 +1,9 @@
-// Declares the part of NCCL's API that mpijax uses, so that the build needs no NCCL headers.
+// Declares the part of NCCL's API that mpijax uses, so that the build needs no NCCL headers, and
+// the functions that find and load the library.
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "gpu/driver.h"
 
@@ -21,6 +23,7 @@ using Out = void*;
 
 // clang-format off
 #define MPIJAX_NCCL_FUNCTIONS(F)                                                     \
+  F(ncclGetVersion, int*)                                                            \
   F(ncclGetUniqueId, UniqueId*)                                                      \
   F(ncclCommInitRank, ncclComm**, int, UniqueId, int)                                \
   F(ncclCommDestroy, ncclComm*)                                                      \
@@ -40,5 +43,17 @@ using Out = void*;
 #define MPIJAX_DECLARE(name, ...) inline Symbol<__VA_ARGS__> name{#name};
 MPIJAX_NCCL_FUNCTIONS(MPIJAX_DECLARE)
 #undef MPIJAX_DECLARE
+
+// Returns whether a copy of NCCL is installed, without loading it.
+bool is_installed();
+
+// Loads the copy of NCCL that JAX uses on the first call, and returns whether it has all the
+// functions above.
+bool load();
+
+// Return the file of the loaded library, and its version, such as 22707 for 2.27.7. `load` must
+// have succeeded.
+std::string path();
+int version();
 
 }  // namespace mpijax::gpu::nccl

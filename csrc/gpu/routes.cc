@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "gpu/nccl_abort.h"
+#include "journal/wait.h"
 #include "mpi/api.h"
 
 namespace mpijax::gpu {
@@ -35,6 +37,13 @@ void warn_of_idle_gpus(const std::vector<RankInfo>& infos, int rank) {
       "starts");
 }
 
+// Lets the aborts of earlier NCCL communicators finish. An abort synchronises the device, so it
+// should not overlap with the kernels of a new communicator.
+void finish_aborts() {
+  Wait wait(Wait::kForMemory);
+  nccl::wait_for_aborts([&] { wait.pause(); });
+}
+
 }  // namespace
 
 bool messages_go_direct() { return settings.gpu_transport == "mpi" && mpi::may_be_cuda_aware(); }
@@ -48,8 +57,8 @@ Routes::Routes(Group group, Transport& host)
 void Routes::negotiate(const Device& device) {
   const std::string& wanted = settings.gpu_transport;
   std::vector<RankInfo> infos(group_.size);
-  infos[group_.rank] = {CudaDevice::of(device).uuid(), settings.node, wanted != "mpi" && has_nccl(),
-                        messages_go_direct()};
+  infos[group_.rank] = {CudaDevice::of(device).uuid(), settings.node,
+                        wanted != "mpi" && nccl::load(), messages_go_direct()};
   mpi::Allgather(mpi::constants.in_place, sizeof(RankInfo), mpi::constants.byte, infos.data(),
                  sizeof(RankInfo), mpi::constants.byte, group_.comm);
   warn_of_idle_gpus(infos, group_.rank);
@@ -103,6 +112,7 @@ Transport& Routes::run(const Collective& original) {
     if (host_compares_calls_) host_.run({.kind = Kind::kBarrier, .call = &call});
   };
   if (!is_negotiated_) {
+    finish_aborts();
     compare_calls();
     negotiate(*c.device);
   }

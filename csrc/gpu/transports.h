@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "gpu/cuda_device.h"
 #include "journal/journal.h"
@@ -38,10 +39,8 @@ bool needs_pieces(const Collective& c, int size);
 DeviceTransportPtr make_aware_mpi(Group group);
 
 // Returns the NCCL transport, or null on all ranks if any rank fails to join. This call is
-// collective.
+// collective, and NCCL must have been loaded.
 DeviceTransportPtr make_nccl(Group group);
-// Loads NCCL on the first call, and returns whether it is usable.
-bool has_nccl();
 
 // An NCCL call that the stream has begun and not finished.
 struct RunningCall {
@@ -50,14 +49,26 @@ struct RunningCall {
   std::uint64_t sequence_number;
 };
 
-// Aborts the NCCL communicators that report an error, and returns the oldest running call. The
-// watchdog calls this on every tick.
+// Returns the oldest running call. If NCCL reports an error, aborts all NCCL communicators instead.
+// The watchdog calls this on every tick.
 std::optional<RunningCall> poll_nccl();
-// Aborts the communicator of the call with this serial, unless the call has finished. Aborting is
-// the only way to end a call whose peer never arrives.
+// Aborts all NCCL communicators of this rank, unless the call with this serial has finished.
+// Aborting is the only way to end a call whose peer never arrives. This function does not wait for
+// NCCL.
 void abort_nccl(std::uint64_t serial, const std::string& reason);
 // Returns and clears the reason for the latest abort.
 std::optional<std::string> take_nccl_failure();
+
+// A communicator whose NCCL transport has been aborted.
+struct AbortedCommunicator {
+  std::int64_t id;
+  std::size_t lost_calls;  // The number of calls that were queued and had not finished.
+  std::string failure;
+};
+
+// Returns the communicators that have been aborted since the previous call of this function.
+std::vector<AbortedCommunicator> take_aborted_communicators();
+
 // Keeps the NCCL communicators from being destroyed at exit. Destroying a communicator may wait for
 // ranks that do not yet know that this rank has exited.
 void keep_nccl();

@@ -49,11 +49,13 @@ def packaged_nccl() -> str:
     """Returns the path of the NCCL library that pip installed with JAX's CUDA plugin, or "".
 
     The dynamic loader cannot find that library by name, because its folder is on no search path.
+    Like JAX's plugin, this function looks only in the first folder of the package ``nvidia.nccl``.
     """
-    nvidia = importlib.util.find_spec("nvidia")
-    folders = (nvidia and nvidia.submodule_search_locations) or []
-    paths = (Path(folder, "nccl/lib/libnccl.so.2") for folder in folders)
-    return next((str(path) for path in paths if path.exists()), "")
+    package = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
+    if not package or not package.submodule_search_locations:
+        return ""
+    path = Path(next(iter(package.submodule_search_locations)), "lib/libnccl.so.2")
+    return str(path) if path.exists() else ""
 
 
 def visible_gpus() -> str:

@@ -22,7 +22,7 @@ class Placement:
         cores: A bit mask of the cores that the rank may run on.
         quotas: The cgroup limits on the rank's CPU time.
         gpus: The result of ``cuda.visible_gpus()``, or "" if JAX is not going to use a GPU.
-        has_nccl: Whether the rank has a GPU and can load NCCL.
+        has_nccl: Whether the rank has a GPU and NCCL is installed. NCCL is not loaded yet.
     """
 
     node: int
@@ -46,7 +46,7 @@ def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
     cores = sum(1 << core for core in os.sched_getaffinity(0))
     gpus = cuda.visible_gpus() if cuda.is_expected() else ""
     _native.settings().nccl_library = cuda.packaged_nccl()
-    has_nccl = bool(gpus) and _native.has_nccl()
+    has_nccl = bool(gpus) and _native.nccl_is_installed()
     own = Placement(local_ranks[0], socket.gethostname(), cores, tuple(quotas()), gpus, has_nccl)
     return own, sees_local_ranks and len(local_ranks) == world.size
 

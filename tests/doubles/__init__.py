@@ -64,8 +64,8 @@ def install(features):
     knob("gpus").value, knob("gpu").value = 4, 0 if "shared" in features else rank
     if "aware" in features:
         load("libaware.so").fake_set_mpi(os.fsencode(MPI.__file__))
+    os.environ["FAKE_NCCL_FOLDER"] = str(build())
     if "nccl" in features:
-        os.environ["FAKE_NCCL_FOLDER"] = str(build())
         load("libnccl.so.2")
     if "mixed" in features and rank == 1:
         return

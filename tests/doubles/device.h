@@ -15,6 +15,7 @@ bool on_device(const void* pointer);
 // Appends work to the fake stream. The stream runs only while the host waits for it, and retries
 // each item until the item returns true.
 void enqueue(std::function<bool()> work);
+// Returns whether all queued work has run. Any thread may call this function.
 bool stream_is_idle();
 
 // Returns a named setting or counter, which tests read and write from Python. Each starts at zero.

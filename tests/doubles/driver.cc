@@ -37,7 +37,7 @@ char* const arena = reserve(PROT_NONE);
 char* const shadows = reserve(PROT_READ | PROT_WRITE);
 
 using fake::knob;
-constexpr int kDeinitialized = 4, kNotReady = 600;
+constexpr int kOutOfMemory = 2, kDeinitialized = 4, kNotReady = 600;
 
 auto& stream = *new std::deque<std::function<bool()>>;
 std::atomic<std::size_t> queued = 0, finished = 0;
@@ -137,7 +137,13 @@ XLA_FFI_Error* call_on_device(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* origi
   XLA_FFI_Error* const error = handler(&frame);
   is_in_handler = false;
   if (contexts != 0) fake::fail("a context was left current");
-  run_until(queued);
+  // The knob "run ahead" lets the host go on while this call is stuck on the stream, as a real host
+  // does. The results of the call are then undefined.
+  if (knob("run ahead").exchange(0)) {
+    try_until(queued);
+  } else {
+    run_until(queued);
+  }
   for (const auto& download : downloads) download();
   return error;
 }
@@ -175,7 +181,7 @@ void enqueue(std::function<bool()> work) {
   ++queued;
 }
 
-bool stream_is_idle() { return stream.empty(); }
+bool stream_is_idle() { return finished == queued; }
 
 void fail(const char* why) {
   std::fprintf(stderr, "fake device: %s\n", why);
@@ -210,9 +216,14 @@ int cuStreamGetCtx(void*, void** context) { return *context = &stream, 0; }
 int cuEventCreate(std::size_t** event, unsigned) { return *event = new std::size_t(0), 0; }
 int cuEventDestroy_v2(std::size_t* event) { return delete event, 0; }
 int cuEventRecord(std::size_t* event, void*) { return *event = queued, 0; }
-int cuMemFreeHost(void* data) { return pinned.erase(static_cast<char*>(data)), std::free(data), 0; }
+
+int cuMemFreeHost(void* data) {
+  if (!pinned.erase(static_cast<char*>(data))) fake::fail("pinned memory was freed twice");
+  return std::free(data), 0;
+}
 
 int cuMemHostAlloc(void** data, std::size_t bytes, unsigned) {
+  if (knob("cannot pin")) return kOutOfMemory;
   knob("pinned") += static_cast<long>(bytes);
   pinned[static_cast<char*>(*data = std::calloc(bytes, 1))] = bytes;
   return 0;

@@ -1,6 +1,11 @@
 // A test double of libnccl.so.2 that passes messages through files. Like the real NCCL, it only
 // queues work on the (fake) stream, and does not make MPI progress. After an error it finishes
-// nothing until it is aborted. Destroying a communicator waits for the other ranks.
+// nothing until it is aborted.
+//
+// Destroying or aborting a communicator blocks, as it can in the real NCCL: until the stream is
+// idle, because freeing device memory synchronises the device, and until the other ranks have
+// closed the communicator too. An abort first cancels the communicator's own work. From
+// version 2.22, an abort inside a group blocks only in ncclGroupEnd.
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +16,7 @@
 #include <fstream>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "device.h"
@@ -49,13 +55,32 @@ struct Comm {
     if (!message.read(data, bytes) || message.peek() != EOF) fake::fail("NCCL's sizes differ");
     return unlink(file(peer, rank, received[peer]++).c_str()) == 0;
   }
+
+  std::string closed_by(int peer) const { return folder + "/closed-" + std::to_string(peer); }
+  void announce_close() const { std::ofstream{closed_by(rank)}; }
+
+  void wait_until_closed() const {
+    while (!fake::stream_is_idle()) usleep(1000);
+    for (int peer = 0; peer < size; ++peer) {
+      while (!std::filesystem::exists(closed_by(peer))) usleep(1000);
+    }
+  }
 };
 
 // The size of an element, indexed by ncclDataType_t.
 constexpr int kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8};
 // Work that ncclGroupEnd queues behind all sends of the group, so that receives cannot deadlock.
-std::vector<std::function<bool()>> after_sends;
-bool in_group = false;
+thread_local std::vector<std::function<bool()>> after_sends;
+thread_local std::vector<Comm*> aborted_in_group;
+thread_local bool in_group = false;
+
+int version() { return knob("nccl version") ? static_cast<int>(knob("nccl version")) : 22707; }
+
+void finish_aborts() {
+  const std::vector<Comm*> comms = std::exchange(aborted_in_group, {});
+  for (Comm* const comm : comms) comm->announce_close();
+  for (Comm* const comm : comms) comm->wait_until_closed(), ++knob("nccl aborts");
+}
 
 char* bytes_of(const void* pointer) {
   if (!fake::on_device(pointer)) fake::fail("NCCL got a host pointer");
@@ -128,6 +153,8 @@ int reduce(const void* in, void* out, std::size_t count, std::size_t first, std:
 
 extern "C" {
 
+int ncclGetVersion(int* code) { return *code = version(), 0; }
+
 int ncclGetUniqueId(UniqueId* id) {
   std::snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", std::getenv("FAKE_NCCL_FOLDER"));
   return mkdtemp(id->folder) ? 0 : 2;
@@ -140,20 +167,26 @@ int ncclCommInitRank(Comm** made, int size, UniqueId id, int rank) {
 }
 
 int ncclCommDestroy(Comm* comm) {
-  for (int peer = 0; peer < comm->size; ++peer) comm->send(peer, "", 0);
-  for (int peer = 0; peer < comm->size; ++peer) {
-    while (!comm->receive(peer, nullptr, 0)) usleep(1000);
-  }
-  return --knob("nccl comms"), 0;
+  comm->announce_close();
+  comm->wait_until_closed();
+  return ++knob("nccl destroys"), 0;
 }
 
-int ncclCommAbort(Comm* comm) { return comm->is_aborted = true, --knob("nccl comms"), 0; }
+int ncclCommAbort(Comm* comm) {
+  if (comm->is_aborted.exchange(true)) fake::fail("an NCCL communicator was aborted twice");
+  aborted_in_group.push_back(comm);
+  if (!in_group || version() < 22200) finish_aborts();
+  return 0;
+}
+
 int ncclCommGetAsyncError(Comm*, int* state) {
   return *state = static_cast<int>(knob("nccl error")), 0;
 }
-int ncclGroupStart() { return in_group = true, ++knob("nccl groups"), 0; }
+int ncclGroupStart() { return in_group = true, 0; }
 
 int ncclGroupEnd() {
+  knob("nccl groups") += !after_sends.empty();
+  finish_aborts();
   for (auto& work : after_sends) fake::enqueue(std::move(work));
   after_sends.clear();
   return in_group = false, 0;

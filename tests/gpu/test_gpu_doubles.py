@@ -1,7 +1,9 @@
 """The CUDA handlers against the doubles. test_transforms.py runs its matrix on them too."""
 
 import importlib.util
+import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -71,6 +73,66 @@ def test_staging_is_bounded_and_a_missing_wait_is_caught():
 
 
 @pytest.mark.extended
+def test_staging_memory_that_cannot_grow_is_an_error_and_grows_later(tmp_path):
+    source = """
+        import pytest
+        assert mpijax.allreduce(1) == 2
+        mpijax.config.staging_bytes *= 2
+        for fails in (mpijax.rank() == 0, True):
+            doubles.knob("cannot pin").value = fails
+            with pytest.raises(RuntimeError, match="lower MPIJAX_STAGING_BYTES"):
+                mpijax.allreduce(1)
+            doubles.knob("cannot pin").value = 0
+            mpijax.recover()
+            assert mpijax.allreduce(1) == 2
+            mpijax.config.staging_bytes *= 2
+    """
+    job(tmp_path, "", source, gpu_transport="staged", staging_bytes=4096).succeeded()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "pips_copy, preloads, chosen",
+    [("works", False, "pip"), ("works", True, "system"), ("broken", False, "system")]
+    + [("missing", False, "system")],
+)
+def test_nccl_is_the_copy_that_jax_would_load_and_is_loaded_late(
+    tmp_path, pips_copy, preloads, chosen
+):
+    copies = {
+        "pip": tmp_path / "site/nvidia/nccl/lib/libnccl.so.2",
+        "system": tmp_path / "lib/libnccl.so.2",
+    }
+    for copy in copies.values():
+        copy.parent.mkdir(parents=True)
+        shutil.copy(doubles.build() / copy.name, copy)
+    if pips_copy == "broken":
+        copies["pip"].write_text("not a library")
+    elif pips_copy == "missing":
+        shutil.rmtree(tmp_path / "site/nvidia")
+    source = f"""
+        import ctypes
+        from mpijax.__main__ import _describe_nccl
+        from mpijax._platform import cuda
+
+        def loaded():
+            return {{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line}}
+
+        assert cuda.job.has_nccl and not loaded()
+        if {preloads}:  # An MPI library may load NCCL, and XLA then gets that copy too.
+            ctypes.CDLL("libnccl.so.2")
+        assert mpijax.allreduce(1) == 1 and doubles.knob("nccl comms").value == 1
+        assert loaded() == {{"{copies[chosen]}"}}
+        assert _describe_nccl() == "2.27.7 from {copies[chosen]}"
+    """
+    script = write_script(
+        tmp_path, source, f"import sys; sys.path[:0] = ['{tmp_path}/site']\n" + PRELUDE
+    )
+    folders = filter(None, [str(copies["system"].parent), os.environ.get("LD_LIBRARY_PATH")])
+    run(1, [script], FEATURES="", LD_LIBRARY_PATH=os.pathsep.join(folders)).succeeded()
+
+
+@pytest.mark.extended
 def test_a_missing_wait_before_mpi_is_caught(tmp_path):
     source = "doubles.knob('skip stream waits').value = 1; mpijax.allreduce(jnp.ones(3))"
     assert (
@@ -82,13 +144,12 @@ def test_a_missing_wait_before_mpi_is_caught(tmp_path):
 @pytest.mark.extended
 @on_ranks(fake_gpu("nccl"))
 def test_nccl_is_queued_in_one_group_without_a_wait():
-    waits, groups, comms = map(doubles.knob, ("waits", "nccl groups", "nccl comms"))
+    counters = [*map(doubles.knob, ("waits", "nccl groups", "nccl comms", "nccl destroys"))]
     with mpijax.world().split(0) as comm:
-        before = np.array([waits.value, groups.value, comms.value])
+        before = np.array([counter.value for counter in counters])
         for _ in range(2):
             assert mpijax.allreduce([1, 2.0, 3j], comm=comm) == [3, 6, 9j]
-        assert ([waits.value, groups.value, comms.value] - before).tolist() == [0, 2, 1]
-    assert comms.value == before[2]
+    assert ([counter.value for counter in counters] - before).tolist() == [0, 2, 1, 1]
     with mpijax.world().split(0) as comm, pytest.raises(RuntimeError, match="mismatch"):
         mpijax.allreduce(jnp.ones(own(1, 2, 2)), comm=comm)
 
@@ -204,6 +265,51 @@ def test_nccl_work_whose_partner_never_comes_is_reported_and_ends(tmp_path):
     assert re.search("NCCL's allreduce.* rank 1 exited without making", result.stderr)
     assert "rank 0 may have used the results of a GPU call" in result.stderr
     assert result.status == 1
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("version", [22105, 22200])  # NCCL 2.22 added aborts in a group.
+def test_two_stuck_communicators_are_aborted_together(tmp_path, version):
+    source = f"""
+        import runpy, time
+        doubles.knob("nccl version").value = {version}
+        runpy.run_path("{TESTS / "abort_on_gpu.py"}", run_name="__main__")
+        while doubles.knob("nccl aborts").value != 2:
+            time.sleep(0.01)
+    """
+    job(tmp_path, "nccl", source, shm=0).succeeded()
+
+
+@pytest.mark.extended
+def test_a_peer_learns_that_a_call_was_aborted_with_another_communicator(tmp_path):
+    source = """
+        import pytest
+        from mpi4py import MPI
+        rank = mpijax.rank()
+        # Rank 0 shares `first` with rank 1 and `second` with rank 2. `idle` has no call under way.
+        first, second = (mpijax.world().split(int(rank == other)) for other in (2, 1))
+        idle = MPI.COMM_WORLD.Dup()
+
+        def sums():
+            return [int(mpijax.allreduce(1, comm=comm)) for comm in (first, second, idle)]
+
+        both = mpijax.jit(lambda x: [mpijax.allreduce(x, comm=comm) for comm in (first, second)])
+        before = sums()
+        if rank == 0:
+            doubles.knob("run ahead").value = 1
+            mpijax.config.timeout = 0.5
+            with pytest.raises(RuntimeError, match="aborted.*timed out"):
+                both(1), mpijax.synchronize()
+            mpijax.config.timeout = None
+        elif rank == 2:
+            with pytest.raises(RuntimeError, match="rank 0 has failed"):
+                mpijax.allreduce(1, comm=second)
+        MPI.COMM_WORLD.Barrier()
+        mpijax.recover()
+        assert sums() == before
+    """
+    doubles.build()
+    run(3, [write_script(tmp_path, source, PRELUDE)], FEATURES="nccl", shm=0).succeeded()
 
 
 @pytest.mark.extended
