@@ -21,6 +21,7 @@ from ._jax.private import is_eager
 from ._ops import reduce as reducing
 from ._primitive.modes import strict_modes_off
 from ._primitive.operation import Operation, plan_for
+from ._primitive.plan import Plan
 from .collectives import allreduce
 from .comm import CommLike, resolve
 from .config import config
@@ -60,11 +61,15 @@ def replicated(x: PyTree, *, comm: CommLike = None) -> PyTree:
         >>> float(jax.grad(lambda theta: mpijax.replicated(theta) * data)(1.0))
         2.0
     """
-    plan = plan_for("replicated", comm)
+    return _mark_replicated(plan_for("replicated", comm), x, check=config.strict)
+
+
+def _mark_replicated(plan: Plan, x: PyTree, check: bool) -> PyTree:
+    """Implements ``replicated``. If ``check`` is set, the ranks also compare their values."""
     static = StaticLeaves(x, lambda leaf: not (isinstance(leaf, _ARRAYS) and is_inexact(leaf)))
     with_paths, structure = jax.tree.flatten_with_path(static.rest)
-    if config.strict and with_paths:
-        check_replicas(static.rest, "replicated", "x", comm=comm)
+    if check and with_paths:
+        check_replicas(static.rest, "replicated", "x", comm=plan.comm)
     if is_eager() or not with_paths:
         return x
     plan = plan.replace(labels=tuple(label(path) for path, _ in with_paths))
@@ -118,6 +123,9 @@ def value_and_grad(
     All ranks have the same weight in the mean. If they hold different numbers of samples, use
     ``mpijax.mean`` inside ``f``.
 
+    A replicated argument also counts as replicated when the result is differentiated again, so
+    ``jax.jacfwd`` and ``jax.jacrev`` of its gradient both return the whole Hessian.
+
     Args:
         f: The function to differentiate. It returns a scalar, which may differ between ranks.
         argnums: The positional argument or arguments to differentiate with respect to.
@@ -170,10 +178,23 @@ def value_and_grad(
         variables = [constants[i].rest if i in positions else a for i, a in enumerate(args)]
         return jax.value_and_grad(with_constants, numbers, **options)(*variables)  # type: ignore[arg-type]
 
+    def with_shared_marked(args: Sequence[Any]) -> Sequence[Any]:
+        """Applies ``replicated`` to the shared arguments, for the sake of an outer derivative.
+
+        Otherwise ``jax.jacrev`` of the gradient would return only this rank's part of the Hessian.
+        """
+        if is_eager():
+            return args
+        plan, shared = plan_for("grad", comm), set(itertools.compress(numbers, flags))
+        return [
+            _mark_replicated(plan, arg, check=False) if shared & {i, i - len(args)} else arg
+            for i, arg in enumerate(args)
+        ]
+
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         size = resolve(comm).size
-        value, grads = local_value_and_grad(*args, **kwargs)
+        value, grads = local_value_and_grad(*with_shared_marked(args), **kwargs)
         for number in itertools.compress(numbers, flags) if config.strict else ():
             check_replicas(comparable_leaves(args[number]), "grad", f"argument {number}", comm=comm)
         value, aux = value if has_aux else (value, None)

@@ -136,3 +136,17 @@ def test_higher_derivatives_where_one_rank_has_constants():
     assert jax.jit(jax.vmap(jax.grad(loss)))(jnp.array([x, x])).tolist() == 2 * [own(31, 27)]
     assert jax.jit(jax.grad(lambda x: jax.jvp(loss, (x,), (1.0,))[1]))(x) == own(48, 36)
     assert jax.jit(jax.grad(jax.grad(jax.grad(loss))))(x) == own(48, 24)
+
+
+@on_ranks(shm(2))
+def test_every_mode_finds_the_whole_hessian_of_a_replicated_argument():
+    x = jnp.array(own([1.0, 2.0], [3.0, 4.0]))
+
+    def hessians(t):
+        slope = mpijax.grad(lambda t: mpijax.mean(x * t**2), replicated=True)
+        outer = [jax.jacrev, jax.jacfwd, jax.grad, lambda f: mpijax.grad(f, replicated=True)]
+        return [derivative(slope)(t) for derivative in outer]
+
+    assert jax.jit(hessians)(1.0) == [5, 5, 5, 5]
+    local = mpijax.grad(lambda x, t: jnp.mean(x * t**2), -1, replicated=True)
+    assert jax.jacrev(local, 1)(x, 1.0) == 5
