@@ -67,13 +67,14 @@ def summary(chains: Array, max_lag: int | None) -> tuple[Spread, ScaledSum]:
 def summary_of_scores(chains: Array, max_lag: int | None) -> Total:
     """Returns the summary of this rank's chains, which ``Mixing.of_scores`` takes once merged.
 
-    ``chains`` must be real, of shape (chains, draws), with a spread near 1 and a mean that is no
-    larger. Normal scores and indicators are like that. They need no scaling, so the summary holds
-    plain sums, which compile much faster: the number of chains, the sum of their means, the sum of
-    their squared means, and then the autocovariances.
+    ``chains`` must be normal scores or indicators, of shape (chains, draws). They need no scaling,
+    so the summary holds plain sums, which compile much faster: the number of chains, the sums of
+    ``mean`` and ``mean - 1`` over the chains, the sums of their squares, and then the
+    autocovariances. The sums about 1 serve an indicator that is nearly always 1, for which the sums
+    about 0 would cancel.
     """
     means, centred, lags = _centre(chains, max_lag)
-    powers = jnp.stack([jnp.ones_like(means), means, means * means]).sum(1)
+    powers = jnp.stack([jnp.ones_like(means), means, means - 1, means**2, (means - 1) ** 2]).sum(1)
     return Total(jnp.concatenate([powers, summed_autocovariance(centred, lags)]))
 
 
@@ -108,7 +109,9 @@ class Mixing(NamedTuple):
     @staticmethod
     def of_scores(sums: Array) -> "Mixing":
         means = sums / sums[0]
-        return Mixing(sums[0], means[3:], jnp.maximum(means[2] - means[1] ** 2, 0))
+        about_zero, about_one = means[3:5] - means[1:3] ** 2
+        between = jnp.where(means[3] <= means[4], about_zero, about_one)
+        return Mixing(sums[0], means[5:], jnp.maximum(between, 0))
 
     def _rescaled(self, x: Array, power: int) -> Array:
         return x if self.gap is None else scaled(x, power * self.gap)

@@ -82,9 +82,8 @@ def _quantile_indicators(*twentieths: int) -> Transform:
         threshold = jnp.where(
             jnp.isinf(low) | jnp.isinf(high), (1 - fraction) * low + fraction * high, low
         )
-        # Mark the side with fewer draws, because `summary_of_scores` needs a small mean.
-        rarer_side = (split_chains(x) <= threshold) != (levels > 10)
-        return jnp.where(~counted.has_nan, rarer_side.astype(x.dtype), jnp.nan)
+        below = split_chains(x) <= threshold
+        return jnp.where(~counted.has_nan, below.astype(x.dtype), jnp.nan)
 
     return indicators
 
@@ -119,14 +118,21 @@ def _rank_diagnostic(name: str, method: str, x: Array, comm: Comm) -> Array:
 
     def of_series(split: Array) -> Array:
         mixing = Mixing.of_scores(merge(name, comm, summary_of_scores(split, max_lag)))
-        return (mixing.r_hat if name == "rhat" else mixing.ess)(draws // 2)
+        if name == "ess":
+            return mixing.ess(draws // 2)
+        # A constant series, such as the folded draws of balanced spins, says nothing about mixing.
+        # Give it the value 0, so that the R-hat of any other series is larger.
+        return jnp.where(mixing.pooled_variance() == 0, 0, mixing.r_hat(draws // 2))
 
     parts = jnp.stack([x.real, x.imag] if jnp.iscomplexobj(x) else [x])
     rows = jnp.moveaxis(parts, (1, 2), (-2, -1))
     rows = rows.reshape(math.prod(rows.shape[:-2]), chains, draws)
     values = jax.vmap(lambda row: jax.vmap(of_series)(series(row, count, comm)))(rows)
     values = values.reshape(len(parts), *shape, values.shape[-1])
-    return values.max((0, -1)) if name == "rhat" else values.min((0, -1))
+    if name == "ess":
+        return values.min((0, -1))
+    worst = values.max((0, -1))
+    return jnp.where(worst == 0, 1, worst)
 
 
 def _chain_stats_field(name: str, method: str, field: str, x: PyTree, comm: CommLike) -> PyTree:

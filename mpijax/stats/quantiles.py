@@ -237,5 +237,7 @@ def normal_scores(chains: Array, counted: SampleCount, comm: Comm) -> Array:
     downward = 2 * count.astype(unsigned) - upward
     nearer = jnp.minimum(upward, downward).astype(x.dtype)
     scores = jax.scipy.special.ndtri((nearer / 2 + 1 / 8) / (count.astype(x.dtype) + 1 / 4))
-    scores = jnp.where(has_nan, jnp.nan, jnp.where(upward > downward, -scores, scores))
+    # The middle position gets a score of exactly zero, so that constant samples have no variance.
+    scores = jnp.where(upward == downward, 0, jnp.where(upward > downward, -scores, scores))
+    scores = jnp.where(has_nan, jnp.nan, scores)
     return (_add_at(jnp.zeros_like(x), order, scores) if len(x) else x).reshape(chains.shape)
