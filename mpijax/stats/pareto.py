@@ -1,6 +1,7 @@
 """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
 
 import math
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from ..logspace import log_softmax
 from ._layout import as_log_weights
 
 _MIN_TAIL_LENGTH = 5
+# ArviZ leaves a weight out of the tail if its ratio to the largest weight underflows in float64.
+_LOWEST_CUTOFF = math.log(sys.float_info.min)
 _ERRORS = CountErrors(
     if_limit_is_zero="r_eff must be positive",
     if_above_limit="max_tail is too small for {} weights; it must be at least "
@@ -25,30 +28,50 @@ _ERRORS = CountErrors(
 )
 
 
-def _fit_pareto(excess: Array, in_tail: Array) -> tuple[Array, Array]:
+def _split_exponent(t: Array) -> tuple[Array, Array]:
+    """Splits ``t`` into a part whose exponential is far from overflowing, and the remainder.
+
+    Where the remainder is not zero, 1 is negligible beside the exponential of the first part.
+    """
+    capped = jnp.minimum(t, math.log(jnp.finfo(t.dtype).max) / 2)
+    return capped, t - capped
+
+
+def _nonzero(x: Array) -> Array:
+    """Moves an exact zero aside, for a quotient that has a finite limit at zero."""
+    return jnp.where(x == 0, x + jnp.finfo(x.dtype).eps, x)
+
+
+def _fit_pareto(log_excess: Array, in_tail: Array) -> tuple[Array, Array]:
     """Fits a generalised Pareto distribution by Zhang and Stephens' estimator.
 
-    ``excess`` holds the amounts by which the weights exceed the cutoff, in ascending order. It is
-    zero before the tail, which ``in_tail`` marks. Returns the shape and the scale.
+    ``log_excess`` holds the logarithms of the amounts by which the weights exceed the cutoff. Only
+    the last entries count, which ``in_tail`` marks, and they are in ascending order. Returns the
+    shape and the logarithm of the scale.
+
+    The amounts may span more than the range of their dtype. So they are measured in units of their
+    first quartile, and the largest amounts stay logarithms.
     """
     length = in_tail.sum()
-    n = length.astype(excess.dtype)
+    n = length.astype(log_excess.dtype)
+    log_quartile = log_excess[len(log_excess) - length + (length + 2) // 4 - 1]
+    capped, remainder = _split_exponent(jnp.where(in_tail, log_excess - log_quartile, 0))
+    excess, remainder = jnp.where(in_tail, jnp.exp(capped), 0), remainder.sum()
+
     points = 30 + jnp.floor(jnp.sqrt(n))
     index = jnp.arange(1, 31 + math.isqrt(len(excess)), dtype=excess.dtype)
-    quartile = excess[len(excess) - length + (length + 2) // 4 - 1]
-    grid = 1 / excess[-1] + (1 - jnp.sqrt(points / (jnp.minimum(index, points) - 0.5))) / (
-        3 * quartile
-    )
+    steps = (1 - jnp.sqrt(points / (jnp.minimum(index, points) - 0.5))) / 3
+    grid = _nonzero(jnp.exp(log_quartile - log_excess[-1]) + steps)
 
     def shape_for(theta: Array) -> Array:
-        return jnp.log1p(-theta * excess).sum() / n
+        return (jnp.log1p(-theta * excess).sum() + remainder) / n
 
     shapes = jax.vmap(shape_for)(grid)
     likelihood = n * (jnp.log(-grid / shapes) - shapes - 1)
-    theta = jnp.sum(grid * jax.nn.softmax(likelihood, where=index <= points))
+    theta = _nonzero(jnp.sum(grid * jax.nn.softmax(likelihood, where=index <= points)))
     shape = shape_for(theta)
     # Apply a weak prior, worth ten samples, that pulls the shape towards 1/2.
-    return (n * shape + 5) / (n + 10), -shape / theta
+    return (n * shape + 5) / (n + 10), log_quartile + jnp.log(-shape / theta)
 
 
 def _smooth_tail(largest: Array, tail_length: Array) -> tuple[Array, Array, Array]:
@@ -59,18 +82,20 @@ def _smooth_tail(largest: Array, tail_length: Array) -> tuple[Array, Array, Arra
     """
     top = largest[-1]
     gaps = largest - top
-    cutoff = jnp.maximum(gaps[len(gaps) - 1 - tail_length], math.log(jnp.finfo(gaps.dtype).tiny))
+    cutoff = jnp.maximum(gaps[len(gaps) - 1 - tail_length], _LOWEST_CUTOFF)
     in_tail = gaps > cutoff
     length = in_tail.sum()
     usable = length >= _MIN_TAIL_LENGTH
-    excess = jnp.where(in_tail, jnp.exp(gaps) - jnp.exp(cutoff), 0)
-    # If the tail is too short, fit a dummy ramp instead, so that no NaN reaches a gradient.
+    # The excess is in units of the weight at the cutoff. Outside the tail, and if the tail is too
+    # short, use a dummy ramp, so that no NaN reaches a gradient.
     ramp = jnp.arange(1, len(gaps) + 1, dtype=gaps.dtype)
-    shape, scale = _fit_pareto(jnp.where(usable, excess, ramp), in_tail | ~usable)
+    rise = jnp.where(in_tail & usable, gaps - cutoff, ramp / len(gaps))
+    shape, log_scale = _fit_pareto(rise + jnp.log(-jnp.expm1(-rise)), in_tail | ~usable)
 
-    above = jnp.where(in_tail, (ramp[::-1] - 0.5) / jnp.maximum(length, 1), 1)
-    expected = scale * jnp.expm1(-shape * jnp.log(above)) / shape
-    smoothed = top + jnp.minimum(jnp.log(expected + jnp.exp(cutoff)), 0)
+    above = jnp.where(in_tail, (ramp[::-1] - 0.5) / jnp.maximum(length, 1), 0.5)
+    capped, remainder = _split_exponent(-_nonzero(shape) * jnp.log(above))
+    log_expected = log_scale + jnp.log(jnp.expm1(capped) / _nonzero(shape)) + remainder
+    smoothed = top + jnp.minimum(cutoff + jax.nn.softplus(log_expected), 0)
     return in_tail & usable & jnp.isfinite(shape), smoothed, jnp.where(usable, shape, jnp.inf)
 
 
