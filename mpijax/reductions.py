@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from ._arrays.leaves import PyTree, as_arrays, float_dtype, is_inexact, widened
-from ._arrays.scaling import scaled, times
+from ._arrays.scaling import scaled_far, times
 from ._ops import reduce as reducing
 from ._platform import checks
 from ._primitive.anchors import tie
@@ -26,8 +26,9 @@ from ._summaries.exact import exact_reduce
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
-from ._summaries.spread import Spread, SpreadResult
-from .comm import CommLike
+from ._summaries.spread import Spread, SpreadResult, recentred
+from ._summaries.weight_sums import WeightSums
+from .comm import CommLike, resolve
 
 
 @public("axis", "keepdims", "exact")
@@ -461,7 +462,7 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
     """Computes the covariance matrix of the samples of all ranks.
 
     This is ``np.cov(x, rowvar=False, aweights=weights, ddof=ddof)`` of the ranks' concatenated
-    samples.
+    samples. Unlike NumPy's, the divisor stays accurate when one weight dominates the others.
 
     Args:
         x: This rank's samples, a pytree of arrays of shape ``(samples, variables)``, or
@@ -481,7 +482,8 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
         TypeError: If ``weights`` is complex.
 
     Communication:
-        One allreduce of each rank's total weight, means and covariance matrix.
+        One allreduce of each rank's total weight, means and covariance matrix. With ``weights``, a
+        derivative takes one more allreduce than that of the other reductions.
     """
     x, ddof_array = as_arrays(x), as_real(ddof, "ddof")
     for leaf in jax.tree.leaves(x):
@@ -490,7 +492,7 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
                 f"mpijax: x has shape {jnp.shape(leaf)}, but must be (samples, variables)"
             )
 
-    def summary(s: Samples) -> tuple[Spread, Spread | None]:
+    def summary(s: Samples) -> tuple[Spread, WeightSums | None]:
         rows = widened(s.x if s.x.ndim == 2 else s.x[:, None])
         if s.weights is None:
             return Spread(rows, (0,), outer=True), None
@@ -500,19 +502,17 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
             raise TypeError("mpijax: weights must be real")
         w = s.weights.astype(rows.real.dtype).reshape(len(rows), 1)
         w = jnp.where(w >= 0, w, jnp.nan)
-        return Spread(rows, (0,), w, outer=True), Spread(w, (0,), w)
+        return Spread(rows, (0,), w, outer=True), WeightSums(w[:, 0])
 
     def finish(s: Samples, merged: Any) -> Array:
-        spread, of_weights = merged
-        if of_weights is None:
-            factor = _ddof_factor(spread.weight, ddof_array)
+        spread, sums = merged
+        if sums is None:
+            exponent, factor = 0, _ddof_factor(spread.weight[:1, None], ddof_array)
         else:
-            # NumPy divides by sum(w) - ddof * sum(w²) / sum(w). The last quotient is the weighted
-            # mean of the weights, which is scaled here by the same power of two as sum(w).
-            mean_weight = scaled(of_weights.mean, -of_weights.weight_exponent)
-            weighted_ddof = ddof_array.astype(mean_weight.dtype) * mean_weight
-            factor = _ddof_factor(of_weights.scaled_weight, weighted_ddof)
-        return jnp.squeeze(times(spread.variance, factor[None])).astype(float_dtype(s.x.dtype))
+            exponent, factor = sums.ddof_factor(ddof_array)
+            spread = spread._replace(deviation=recentred(resolve(comm), summary(s)[0], spread))
+        matrix = scaled_far(times(spread.deviation, factor), spread.exponent + exponent)
+        return jnp.squeeze(matrix).astype(float_dtype(s.x.dtype))
 
     samples = _with_weights(samples_of(x, 0), weights, x, 0)
     return summarise("cov", comm, samples, summary, finish, remark="", agreed=("ddof", ddof_array))

@@ -6,6 +6,7 @@ The powers are built directly from their bit patterns. They are only ever used a
 divisors, because XLA rewrites ``x / a / b`` as ``x / (a * b)``, in which ``a * b`` may overflow.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -57,6 +58,52 @@ def times(x: Array, factor: Array) -> Array:
 def scaled(x: Array, exponent: Array) -> Array:
     """Returns ``x * 2**exponent``."""
     return times(x, power_of_two(exponent, x.dtype))
+
+
+def scaled_far(x: Array, exponent: Array) -> Array:
+    """Returns ``x * 2**exponent`` in two equal steps, so that the power itself need not fit."""
+    half = exponent >> 1
+    return scaled(scaled(x, half), exponent - half)
+
+
+def split_exponent(x: Array) -> tuple[Array, Array]:
+    """Returns a mantissa near 1 and an exponent that together equal ``x``. Zero is (0, 0)."""
+    exponent = jnp.where(x != 0, exponent_of(x), 0)
+    return scaled(x, -exponent), exponent
+
+
+def _product(a: Array, b: Array) -> Array:
+    """Returns ``a * b`` for any mix of real and complex operands."""
+    if not jnp.iscomplexobj(b):
+        return times(a, b)
+    return a * b if jnp.iscomplexobj(a) else times(b, a)
+
+
+def multiplied(x: Array, *factors: Array, exponent: Any = 0) -> Array:
+    """Returns ``x`` times the factors and ``2**exponent``, even if their product is out of range.
+
+    The result is linear in ``x``. All intermediate values lie between ``x`` and the result, and the
+    same holds for the transpose.
+    """
+    if not factors:
+        return scaled_far(x, jnp.asarray(exponent))
+    mantissas, exponents = zip(*map(split_exponent, factors), strict=True)
+    product, exponent = functools.reduce(_product, mantissas), sum(exponents, exponent)
+    # A product of zero absorbs the power of two. Otherwise the transpose could overflow before it
+    # multiplies by that zero.
+    absorbed = jnp.where(product == 0, exponent, 0)
+    return scaled_far(_product(x, scaled_far(product, absorbed)), exponent - absorbed)
+
+
+def with_common_exponent(*terms: tuple[Array, Array]) -> tuple[list[Array], Array]:
+    """Rescales pairs (value, exponent) to the exponent of the largest number among them.
+
+    Returns the rescaled values and that exponent, which is 0 if all values are zero.
+    """
+    sizes = [jnp.where(v == 0, -(2**20), e + exponent_of(v)) for v, e in terms]
+    unit = functools.reduce(jnp.maximum, sizes)
+    unit = jnp.where(unit == -(2**20), 0, unit)
+    return [scaled(value, exponent - unit) for value, exponent in terms], unit
 
 
 def quotient(x: Array, divisor: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._arrays.scaling import exponent_of, scaled, times
+from .._arrays.scaling import exponent_of, scaled, times, with_common_exponent
 
 
 class Merge(NamedTuple):
@@ -75,6 +75,19 @@ def _record(*fields: Array) -> Array:
     return jnp.stack(fields, -1)
 
 
+def _in_double(merge: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Runs a merge in double precision, as the C++ kernels do. The lowering enables x64.
+
+    In float32, the share of a rank that is far lighter than another rank would underflow.
+    """
+
+    def widened(a: Array, b: Array) -> Array:
+        wide = jnp.promote_types(a.dtype, jnp.float64)
+        return merge(a.astype(wide), b.astype(wide)).astype(a.dtype)
+
+    return widened
+
+
 def _log_sums(a: Array, b: Array) -> Array:
     """Merges records (shift, top, rest), which stand for ``exp(shift) * (top + rest)``."""
     swap = (b[..., 0].real > a[..., 0].real) | jnp.isnan(b[..., 0])
@@ -94,17 +107,6 @@ def _scaled_sums(a: Array, b: Array) -> Array:
     # Keep the factor from underflowing to zero, which would turn an infinite value into NaN.
     gap = jnp.maximum((lower - exponent).real, jnp.finfo(value.dtype).minexp)
     return _record(exponent, value + scaled(more, gap))
-
-
-def _with_common_exponent(*terms: tuple[Array, Array]) -> tuple[list[Array], Array]:
-    """Rescales pairs (value, exponent) to the exponent of the largest number among them.
-
-    Returns the rescaled values and that exponent, which is 0 if all values are zero.
-    """
-    sizes = [jnp.where(v == 0, -(2**20), e + exponent_of(v)) for v, e in terms]
-    unit = functools.reduce(jnp.maximum, sizes)
-    unit = jnp.where(unit == -(2**20), 0, unit)
-    return [scaled(value, exponent - unit) for value, exponent in terms], unit
 
 
 def rescale(source: Array, target: Array) -> Array:
@@ -139,15 +141,13 @@ def _moments(a: Array, b: Array) -> Array:
 
     shifts = jnp.maximum(a[..., :2].real, b[..., :2].real)
     a, b = _with_shifts(a, shifts), _with_shifts(b, shifts)
-    weights, weight_unit = _with_common_exponent(
-        *((r[..., 2].real, r[..., 6].real) for r in (a, b))
-    )
+    weights, weight_unit = with_common_exponent(*((r[..., 2].real, r[..., 6].real) for r in (a, b)))
     heavy, light = _swapped_fields(weights[1] > weights[0], a, b)
     weight = weights[0] + weights[1]
     share = jnp.minimum(*weights) / weight
     dx, dy = light[3] - heavy[3], light[4] - heavy[4]
     between = scaled(dx, -exponent_of(dx)) * scaled(dy, -exponent_of(dy)).conj()
-    moments, unit = _with_common_exponent(
+    moments, unit = with_common_exponent(
         (times(heavy[5], 1 - share), heavy[7].real),
         (times(light[5], share), light[7].real),
         (times(between, share * (1 - share)), exponent_of(dx) + exponent_of(dy)),
@@ -171,7 +171,7 @@ MERGES = {
     "count": Merge(_add_counts, 2),
     "bounded_count": Merge(_add_counts, 4),
     "first_max": Merge(_first_max, 8),
-    "logsum": Merge(_log_sums, 3),
+    "logsum": Merge(_in_double(_log_sums), 3),
     "scaled_sum": Merge(_scaled_sums, 2),
-    "moments": Merge(_moments, 8),
+    "moments": Merge(_in_double(_moments), 8),
 }

@@ -1,7 +1,6 @@
 """Merges any number of summaries over the ranks in one allreduce, and differentiates the merge."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from .._arrays.leaves import PyTree, is_inexact, label
 from .._ops.reduce import CountErrors, Reduction, allreduce, summing
 from .._primitive.anchors import anchor_of, empties_in, tie
+from .._primitive.modes import strict_modes_off
 from .._primitive.operation import plan_for
 from .._primitive.plan import Plan
 from .._runtime.communicator import CommLike
@@ -30,19 +30,6 @@ def no_tangent(x: Array) -> SymbolicZero:
     return SymbolicZero(jax.typeof(x).to_tangent_aval())
 
 
-def tangent_of(function: Callable[[Any], Any], x: PyTree, tangents: PyTree) -> Any:
-    """Returns the tangent of ``function(x)``. Some of ``tangents`` may be symbolic zeros."""
-    leaves, structure = jax.tree.flatten(x)
-    dots = enumerate(jax.tree.leaves(tangents))
-    nonzero = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
-
-    def of_varying(varying: dict[int, Array]) -> Any:
-        mixed = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return function(jax.tree.unflatten(structure, mixed))
-
-    return jax.jvp(of_varying, ({i: leaves[i] for i in nonzero},), (nonzero,))[1]
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def results_of(
     plan: Plan | None, summaries: list[Summary], merged: list[Array] | None
@@ -60,13 +47,11 @@ def results_of(
 
 
 def _results_jvp(plan: Plan | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Differentiates each summary's ``residual`` locally, and sums the tangents over the ranks."""
+    """Computes each summary's ``tangent`` locally, and sums the tangents over the ranks."""
     results = results_of(plan, *primals)
-
-    def residuals(summaries: list[Summary]) -> list[Any]:
-        return [s.residual(result) for s, result in zip(summaries, results, strict=True)]
-
-    local = tangent_of(residuals, primals[0], tangents[0])
+    with strict_modes_off():
+        each = zip(primals[0], tangents[0], results, strict=True)
+        local = [summary.tangent(dots, result) for summary, dots, result in each]
     flat = jax.tree.leaves(local, is_leaf=lambda part: part is None)
     parts = [part for part in flat if part is not None]
     nonzero = [dot for dot in jax.tree.leaves(tangents[0]) if not isinstance(dot, SymbolicZero)]

@@ -25,8 +25,8 @@ from .._arrays.scaling import scaled
 from .._ops.reduce import Reduction, allreduce, summing
 from .._primitive.plan import Phase, Plan
 from .._runtime.communicator import CommLike
-from .merging import no_tangent, plan_merge, record_of, results_of, tangent_of
-from .records import Count, ScaledSum, Summary, stack
+from .merging import no_tangent, plan_merge, record_of, results_of
+from .records import Count, ScaledSum, Summary, stack, tangent_of
 from .samples import Samples, axis_remark
 
 

@@ -6,20 +6,23 @@ summary unpacks the merged record into its result.
 
 JAX cannot differentiate those kernels, so a summary also defines a ``residual``. This is a local
 function of the samples, in which the merged result is held fixed. Its derivative, summed over the
-ranks, is the derivative of the result.
+ranks, is the derivative of the result. A summary may instead write that local derivative out, as
+its ``tangent``.
 """
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from .._arrays import sort_keys
-from .._arrays.leaves import is_inexact
+from .._arrays.leaves import PyTree, is_inexact
 from .._arrays.scaling import scaled, weight_exponent, weighted
 
 Axes = tuple[int, ...]
@@ -33,6 +36,24 @@ def static(**options: Any) -> Any:
 def stack(*fields: Any, dtype: Any = None) -> Array:
     """Broadcasts the fields, and stacks them along a new last axis to form records."""
     return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(f, dtype) for f in fields)), axis=-1)
+
+
+def tangent_of(function: Callable[[Any], Any], x: PyTree, tangents: PyTree) -> Any:
+    """Returns the tangent of ``function(x)``. Some of ``tangents`` may be symbolic zeros."""
+    leaves, structure = jax.tree.flatten(x)
+    dots = enumerate(jax.tree.leaves(tangents))
+    nonzero = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
+
+    def of_varying(varying: dict[int, Array]) -> Any:
+        mixed = [varying.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(jax.tree.unflatten(structure, mixed))
+
+    return jax.jvp(of_varying, ({i: leaves[i] for i in nonzero},), (nonzero,))[1]
+
+
+def unless_zero(tangent: Any) -> Array | None:
+    """Returns the tangent, or None if it is a symbolic zero."""
+    return None if isinstance(tangent, SymbolicZero) else tangent
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
@@ -62,6 +83,13 @@ class Summary:
         They form a pytree like ``result``, with None for each part that has no derivative.
         """
         return jax.tree.map(lambda _: None, result)
+
+    def tangent(self, dots: Any, result: Any) -> Any:
+        """Returns this rank's term in the tangent of ``result``, in the form of ``residual``.
+
+        ``dots`` is a summary of the same type that holds tangents, which may be symbolic zeros.
+        """
+        return tangent_of(lambda summary: summary.residual(result), self, dots)
 
 
 class Total(Summary):

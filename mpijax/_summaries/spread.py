@@ -4,7 +4,7 @@ Weights and deviations are scaled by powers of two before they are multiplied or
 intermediate value cannot overflow or underflow unless the final result does.
 """
 
-import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -12,9 +12,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._arrays.scaling import exponent_of, lowest_exponent, scaled, times, weight_exponent, weighted
+from .._arrays.scaling import (
+    exponent_of,
+    lowest_exponent,
+    multiplied,
+    scaled,
+    scaled_far,
+    times,
+    weight_exponent,
+    weighted,
+)
 from .._ops.merges import rescale
-from .records import Axes, Summary, stack, static
+from .._primitive.modes import strict_modes_off
+from .._runtime.communicator import Comm
+from .merging import merge
+from .moment_tangents import Perturbation
+from .records import Axes, ScaledResult, Summary, Total, stack, static, unless_zero
 
 
 def _inner_products(left: Array, right: Array) -> Array:
@@ -43,16 +56,11 @@ def _scaled_down(x: Array, exponent: Array) -> Array:
     return jnp.where(jnp.isinf(y) & jnp.isfinite(x), 0, y)
 
 
-@jax.custom_jvp
-def _square(x: Array, exponent: Array) -> Array:
-    """Returns ``|x|² / 2**exponent``.
-
-    The custom derivative never multiplies two large or two small numbers in the backward pass.
-    """
-    return (_scaled_down(x, exponent) * x.conj()).real
-
-
-_square.defjvps(lambda dot, _, x, exponent: 2 * (_scaled_down(x, exponent) * dot.conj()).real, None)
+def _nearest_to_zero(x: Array, axes: Axes) -> Array:
+    """Returns the number nearest to zero in the range of ``x``, which must not be empty."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(_nearest_to_zero(x.real, axes), _nearest_to_zero(x.imag, axes))
+    return jnp.clip(0, x.min(axes), x.max(axes))
 
 
 class SpreadResult(NamedTuple):
@@ -66,7 +74,7 @@ class SpreadResult(NamedTuple):
         weight_shift: The weight is in units of ``exp(weight_shift)``.
         value_shift: The samples behind the mean and variance are in units of ``exp(value_shift)``.
         weight_exponent: The binary exponent of the total weight.
-        exponent: The binary exponent of the variance. It is zero for a covariance matrix.
+        exponent: The binary exponent of the variance.
         scaled_weight: The total weight divided by ``2**weight_exponent``.
         mean: The weighted mean.
         deviation: The variance divided by ``2**exponent``.
@@ -114,6 +122,7 @@ class Spread(Summary):
         weights: The weights, in units of ``exp(weight_shift)``, with as many dimensions as ``x``.
             None means that each weight is 1.
         within: If given, each sample stands for a group of samples that has this variance.
+            Its exponent is even. Such a summary has no ``tangent``.
         weight_shift: The logarithm of the unit of the weights. None means 0.
         value_shift: The logarithm of the unit of the samples. None means 0.
         bounded: Whether the largest weight is 1, so that the weights need no scaling.
@@ -124,7 +133,7 @@ class Spread(Summary):
     x: Array
     axes: Axes = static()
     weights: Array | None = None
-    within: Array | None = None
+    within: ScaledResult | None = None
     weight_shift: Array | None = None
     value_shift: Array | None = None
     bounded: bool = static(default=False)
@@ -173,7 +182,9 @@ class Spread(Summary):
             sizes = abs(self.x)
         else:
             roots = self.weights if self.squared else jnp.sqrt(abs(self.weights))
-            sizes = abs(centred) + (0 if self.within is None else jnp.sqrt(abs(self.within)))
+            sizes = abs(centred)
+            if self.within is not None:
+                sizes += scaled(jnp.sqrt(abs(self.within.value)), self.within.exponent >> 1)
             sizes *= scaled(roots, -self._per_sample(unit >> 1))
         exponent = exponent_of(jnp.sum(sizes, self.axes))
         each = self._per_sample(exponent)
@@ -183,11 +194,15 @@ class Spread(Summary):
             return _inner_products(left, centred.conj()), exponent[:, None] + exponent[None]
         squares = (left * centred.conj()).real
         if self.within is not None:
-            squares += scaled(self._weighted(scaled(self.within, -each), unit), -each)
+            assert self.weights is not None
+            steps = self.within.exponent - 2 * each - self._per_sample(unit)
+            squares += multiplied(
+                jnp.ones_like(squares), self.within.value, self.weights, exponent=steps
+            )
         return jnp.sum(squares, self.axes), 2 * exponent
 
     def record(self) -> Array:
-        """Returns the record of moments. If the total weight is zero, so are mean and variance."""
+        """Returns the record of moments. If the total weight is zero, so is the variance."""
         unit = jnp.int32(0)
         if self.weights is not None and not self.bounded:
             unit = weight_exponent(self.weights, self.axes)
@@ -195,6 +210,10 @@ class Spread(Summary):
         divisor = jnp.where(weight == 0, 1, weight)
         mean = self._mean(divisor, unit)
         squares, exponent = self._squares(self.x - self._per_sample(mean), unit)
+        if self.weights is not None and not (self.bounded or self.outer) and self.x.size:
+            # Without weight any mean is valid, but derivatives by the weights are expanded around
+            # the mean (see stats/_running_moments.py). They would cancel if it were far away.
+            mean += jnp.where(weight == 0, _nearest_to_zero(self.x, self.axes), 0)
         shifts = [0 if s is None else s for s in (self.weight_shift, self.value_shift)]
         means = mean[:, None] if self.outer else mean, mean
         variance = squares / divisor.astype(squares.dtype)
@@ -209,9 +228,10 @@ class Spread(Summary):
         variance, whole = scaled(variance, -own), own + record[..., 7].real.astype(jnp.int32)
         limit = -lowest_exponent(record.dtype)
         exponent = jnp.where(variance == 0, 0, jnp.clip(whole >> 1, -limit, limit))
+        if self.outer:  # Each variable contributes a factor, so that `tangent` can scale columns.
+            halves = jnp.diagonal(exponent) >> 1
+            exponent = halves[:, None] + halves[None]
         deviation = scaled(variance, whole - exponent)
-        if self.outer:
-            deviation, exponent = scaled(deviation, exponent), jnp.int32(0)
         # Clip the weight's exponent to the dtype's range, and move the excess into the weight.
         unit = unit.astype(jnp.int32)
         clipped = jnp.clip(unit, -limit, limit)
@@ -220,31 +240,83 @@ class Spread(Summary):
             weight_shift, value_shift, clipped, exponent, weight, first[..., 4], deviation
         )
 
-    def residual(self, result: SpreadResult) -> SpreadResult:
-        x, weights = self.x, self.weights
-        if self.value_shift is not None:
-            x = times(x, self._per_sample(rescale(self.value_shift, result.value_shift)))
-        if weights is not None and self.weight_shift is not None:
-            shift = result.weight_shift / (1 + self.squared)
-            weights = times(weights, self._per_sample(rescale(self.weight_shift, shift)))
-        return dataclasses.replace(self, x=x, weights=weights)._residual(result)
-
-    def _residual(self, result: SpreadResult) -> SpreadResult:
-        """Returns the residual, for samples and weights that are in the units of ``result``."""
-        unit = result.weight_exponent
-        weight = jnp.broadcast_to(self._weight(unit), result.scaled_weight.shape)
-        share = 1 / jnp.where(result.scaled_weight == 0, 1, result.scaled_weight)
-        centred = self.x - self._per_sample(result.mean)
+    def tangent(self, dots: "Spread", result: SpreadResult) -> SpreadResult:
+        change = self._perturbation(dots, result)
+        is_empty = result.scaled_weight == 0
+        total = ScaledResult(
+            jnp.where(is_empty, 0, result.weight_exponent),
+            jnp.where(is_empty, 1, result.scaled_weight),
+        )
+        weight = jnp.broadcast_to(change.of_weight(result.weight_exponent), total.value.shape)
         if self.outer:
-            excess = _inner_products(self._weighted(centred, unit), centred.conj())
-            excess -= times(result.deviation, weight)
+            deviation = _covariance_tangent(change, result, total)
         else:
-            exponent = self._per_sample(result.exponent)
-            squares = _square(centred, exponent) - self._per_sample(result.deviation)
-            if self.within is not None:
-                squares += scaled(self.within, -exponent)
-            excess = self._sum(squares, unit)
-        if self.weights is None or self.bounded:  # The sums above were not scaled by `unit`.
-            share, weight = scaled(share, -unit), scaled(weight, -unit)
-        mean = times(self._sum(centred, unit), share)
-        return SpreadResult(None, None, None, None, weight, mean, times(excess, share))
+            variance = ScaledResult(result.exponent, result.deviation)
+            deviation = change.of_variance(result.mean, variance, total, result.exponent)
+        mean = change.of_mean(result.mean, total)
+        return SpreadResult(None, None, None, None, weight, mean, deviation)
+
+    def _perturbation(self, dots: "Spread", result: SpreadResult) -> Perturbation:
+        """Returns the samples, the weights and their tangents, in the units of ``result``."""
+        x, dx, w, dw = self.x, unless_zero(dots.x), self.weights, unless_zero(dots.weights)
+        if self.value_shift is not None:
+            factor = self._per_sample(rescale(self.value_shift, result.value_shift))
+            x, dx = times(x, factor), None if dx is None else times(dx, factor)
+        if w is None:
+            return Perturbation(self.axes, x, dx)
+        if self.weight_shift is not None:
+            shift = result.weight_shift / (1 + self.squared)
+            factor = self._per_sample(rescale(self.weight_shift, shift))
+            w, dw = times(w, factor), None if dw is None else times(dw, factor)
+        if self.squared:
+            return Perturbation(self.axes, x, dx, (w, w), dw, (2 * w,))
+        return Perturbation(self.axes, x, dx, (w,), dw)
+
+
+def _covariance_tangent(change: Perturbation, result: SpreadResult, total: ScaledResult) -> Array:
+    """Returns this rank's term in the tangent of ``result.deviation``, which is a matrix.
+
+    This is ``Perturbation.of_variance`` with matrix products for the sums over the samples.
+    """
+    centred, halves = change.x - result.mean, jnp.diagonal(result.exponent) >> 1
+    # All variables have the same total weight.
+    unit, share = total.exponent[:1], 1 / total.value[:1]
+    tangent = jnp.zeros_like(result.deviation)
+    if change.dx is not None:
+        right = multiplied(centred, *change.weights, exponent=-unit - 2 * halves)
+        half = scaled(_inner_products(change.dx, right.conj()), halves[None] - halves[:, None])
+        tangent += half + half.conj().T
+    if change.dw is not None:
+        # Divide each deviation by about the root of the total weight. Keep the quotient finite, so
+        # that a zero tangent does not turn into NaN.
+        steps = -halves - (unit >> 1)
+        highest = -lowest_exponent(centred.dtype) - exponent_of(centred)
+        factors = scaled_far(centred, jnp.minimum(steps, highest))
+        tangent += _inner_products(times(factors, scaled(change.dw, -(unit & 1))), factors.conj())
+        tangent -= multiplied(change.dw.sum(), result.deviation, exponent=-unit)
+    return times(tangent, share)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def recentred(comm: Comm, summary: Spread, result: SpreadResult) -> Array:
+    """Returns ``result.deviation``, a weighted covariance matrix, with a more accurate derivative.
+
+    A dominant sample is closer to the mean than the mean's rounding error, so its deviation rounds
+    to zero. That does no harm to the covariance, but the derivative by that sample is proportional
+    to its deviation. The derivative therefore measures the rounding error in one more allreduce.
+    """
+    return result.deviation
+
+
+def _recentred_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (summary, result), dots = jax.lax.stop_gradient(primals), tangents[1]
+    with strict_modes_off():
+        halves = jnp.diagonal(result.exponent) >> 1
+        steps = -result.weight_exponent - 2 * halves
+        local = multiplied(summary.x - result.mean, summary.weights, exponent=steps).sum(0)
+        error = times(merge("cov", comm, Total(local)), 1 / result.scaled_weight)
+        half = scaled(dots.mean[:, None] * error.conj(), halves[None] - halves[:, None])
+        return recentred(comm, *primals), dots.deviation - half - half.conj().T
+
+
+recentred.defjvp(_recentred_jvp)

@@ -1,7 +1,7 @@
 """Accumulates the mean and variance of samples that arrive in batches."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,104 +9,24 @@ import numpy as np
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
-from .._arrays.scaling import exponent_of, scaled, weighted
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
 from .._summaries.merging import local_result, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
-from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _printing
 from ._layout import as_rows, per_row
+from ._running_moments import Batch, _Compensated, _Running
 
-
-class _Compensated(NamedTuple):
-    """A compensated sum: its rounded ``value``, and the rounding error ``lost`` so far.
-
-    Without compensation, a float32 sum stops growing after enough updates.
-    """
-
-    value: Array
-    lost: Array
-
-    def plus(self, term: Array) -> "_Compensated":
-        term = term + self.lost
-        value = self.value + term
-        absorbed = value - self.value
-        lost = (self.value - (value - absorbed)) + (term - absorbed)
-        return _Compensated(value, jnp.where(jnp.isfinite(lost), lost, 0))
-
-    def minus(self, other: "_Compensated") -> Array:
-        return (self.value - other.value) + (self.lost - other.lost)
-
-
-class _Running(NamedTuple):
-    """The total weight, mean and variance (with ddof 0) of one leaf's samples so far."""
-
-    weight: _Compensated
-    mean: _Compensated
-    variance: _Compensated
-
-    @staticmethod
-    def of(spread: SpreadResult) -> "_Running":
-        fields = spread.weight, spread.mean, spread.variance
-        return _Running(*(_Compensated(field, jnp.zeros_like(field)) for field in fields))
-
-    @jax.jit
-    def merge(self, other: "_Running") -> "_Running":
-        """Returns the moments of both sets of samples together."""
-        if self.mean.value.shape != other.mean.value.shape:
-            raise ValueError(
-                f"mpijax: these moments are of samples of shape {self.mean.value.shape}, not "
-                f"{other.mean.value.shape}. The layout is (samples, ...); pass a single sample "
-                "as x[None]."
-            )
-        # Update the mean that has more weight. Starting from the lighter mean, which may be far
-        # larger, could round the heavier mean away.
-        swap = abs(other.weight.value) > abs(self.weight.value)
-        heavy, light = (
-            jax.tree.map(lambda a, b: jnp.where(swap, b, a), *pair)
-            for pair in ((self, other), (other, self))
-        )
-        weight = heavy.weight.plus(light.weight.value).plus(light.weight.lost)
-        total = jnp.where(weight.value == 0, 1, weight.value)
-        exponent = exponent_of(total)
-
-        def share(part: _Running, of: Array) -> Array:
-            """Returns ``of`` times the fraction of the total weight that ``part`` holds."""
-            return weighted(of, part.weight.value, exponent) / scaled(total, -exponent).astype(
-                of.dtype
-            )
-
-        def mixed(start: _Compensated, end: _Compensated, more: Any = 0) -> _Compensated:
-            """Returns the weighted mean of ``start`` (heavy) and ``end`` (light), plus ``more``."""
-            stepped = start.plus(share(light, end.minus(start)) + more)
-            weighted_mean = share(heavy, start.value) + share(light, end.value) + more
-            # The difference in `stepped` is not finite for infinite or huge values. Use the plain
-            # weighted mean then.
-            value = jnp.where(jnp.isfinite(stepped.value), stepped.value, weighted_mean)
-            return stepped._replace(value=value)
-
-        gap = light.mean.minus(heavy.mean)
-        between = (share(light, gap) * share(heavy, gap).conj()).real
-        variance = mixed(heavy.variance, light.variance, between)
-        return _Running(weight, mixed(heavy.mean, light.mean), variance)
-
-    @strict_modes_off()
-    def nan_if_empty(self, field: _Compensated) -> Array:
-        return jnp.where(self.weight.value == 0, jnp.nan, field.value)
-
-    def summary(self) -> Spread:
-        """Returns a summary that treats these moments as one sample with a variance of its own."""
-        weight, mean, variance = (field.value[None] for field in self)
-        return Spread(mean, (0,), weight, within=variance)
+# Pickles name these two classes as members of this module.
+_Compensated.__module__ = _Running.__module__ = __name__
 
 
 @jax.jit
 def _moments_of_batch(x: Array, weights: Array | None) -> _Running:
     each = None if weights is None else per_row(weights, x).astype(x.real.dtype)
-    return _Running.of(local_result(Spread(x, (0,), each)))
+    return local_result(Batch(x, each))
 
 
 def _map_running(function: Any, *trees: PyTree) -> PyTree:
@@ -130,7 +50,8 @@ class Moments:
     Create it with ``Moments.of``. It is immutable, so its methods return new objects. It is a
     pytree, so it can be the carry of a ``scan``. Only ``allreduce`` communicates: until then, each
     rank's object describes that rank's samples. The sums are compensated, so they stay accurate
-    over many updates in float32.
+    over many updates in float32. The mean and the variance can be differentiated by the samples and
+    by the weights, including weights of zero.
 
     Attributes:
         count: The number of samples.
@@ -232,8 +153,7 @@ class Moments:
             Collective: one allreduce of the count, and of a few numbers for each observable.
         """
         local = self._count, _map_running(_Running.summary, self._running)
-        count, merged = merge("Moments.allreduce", comm, local)
-        return Moments(count, _map_running(lambda _, m: _Running.of(m), self._running, merged))
+        return Moments(*merge("Moments.allreduce", comm, local))
 
     @property
     def mean(self) -> PyTree:
