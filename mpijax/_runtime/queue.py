@@ -85,7 +85,7 @@ def claim() -> None:
                 "or call mpijax.synchronize() in it first."
             )
         _owner = thread
-    wait_and_log()
+    wait_for_all_programs()
     # JAX keeps tokens for each thread. This thread may still hold the token of a program whose
     # failure another thread has handled.
     private.forget_failed_tokens() if _native.failures() else private.forget_token()

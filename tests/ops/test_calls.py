@@ -126,5 +126,5 @@ def test_random_keys():
     fresh = mpijax.random.shared_key()
     assert_same_on_all_ranks(words(fresh))
     assert fresh != mpijax.random.shared_key()
-    with pytest.raises(ValueError, match="Make the key outside"):
+    with pytest.raises(ValueError, match="Create the key outside"):
         jax.jit(mpijax.random.shared_key)()
