@@ -8,7 +8,8 @@ in this order:
 2. ``_finish_queue`` runs before JAX's exit handlers, and waits for the queued programs.
 3. ``_leave_job`` runs after all exit handlers. This rank makes no mpijax call afterwards.
 
-csrc/health/shutdown.h takes over when Python has shut down.
+csrc/health/shutdown.h takes over when Python has shut down. If the program finalizes MPI itself,
+``_before_finalize`` runs step 3 and the native steps at that point.
 """
 
 import atexit
@@ -312,9 +313,31 @@ def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
     except (AttributeError, RuntimeError):
         atexit.register(_begin_shutdown)
     atexit.register(_finish_queue, _AfterExitHandlers())
-    # MPI_Finalize begins by deleting the attributes of COMM_SELF, so the delete callback runs while
-    # MPI still works.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_before_finalize), True)
+    _watch_finalize()
+
+
+def _watch_finalize() -> None:
+    """Makes mpijax shut down when the program finalizes MPI itself.
+
+    MPI's own hook is the delete callback of an attribute of ``COMM_SELF``. MPICH turns its locks
+    off before it runs that callback, while other threads may still be inside MPI. ``MPI.Finalize``
+    is therefore replaced by a function that shuts mpijax down first. The callback remains for the
+    calls that bypass the replacement: from compiled code, or through an earlier reference.
+    """
+    original = MPI.Finalize
+
+    @functools.wraps(original)
+    def finalize() -> None:
+        if not _is_forked:  # A fork shares its parent's connections, and must not close them.
+            _before_finalize()
+            original()
+
+    def during_finalize(*_: Any) -> None:
+        _native.keep_threads_out_of_mpi()
+        _before_finalize()
+
+    sys.modules["mpi4py.MPI"].Finalize = finalize  # type: ignore[attr-defined]
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=during_finalize), True)
 
 
 def _begin_shutdown() -> None:
@@ -369,8 +392,8 @@ def _leave_job() -> None:
         sharding.end()
 
 
-def _before_finalize(*_: Any) -> None:
-    """Shuts mpijax down when the program calls ``MPI.Finalize()`` itself."""
+def _before_finalize() -> None:
+    """Shuts mpijax down, and waits for the other ranks to do the same. Only the first call acts."""
     _leave_job()
     communicator.release_all()
     queue.close("MPI has been finalized")

@@ -1,6 +1,7 @@
 // The Python bindings for the shutdown of a rank.
 #include "health/shutdown.h"
 #include "bindings/bindings.h"
+#include "health/remote_status.h"
 #include "runtime/requests.h"
 
 namespace mpijax::bindings {
@@ -25,6 +26,8 @@ void add_shutdown(nb::module_& m) {
   m.def("fail", &shutdown::fail, "status"_a, "how"_a);
   m.def("leave", [] { status_table::advance(status_table::Stage::kNoMoreCalls); });
   m.def("all_ranks_exit_cleanly", &shutdown::all_ranks_exit_cleanly, without_gil);
+  m.def("poll_remote_status", &remote_status::poll, without_gil);
+  m.def("keep_threads_out_of_mpi", &shutdown::keep_threads_out_of_mpi, without_gil);
   m.def("wait_at_exit_barrier", &shutdown::wait_at_exit_barrier, without_gil);
   m.def("abandon_requests", &requests::abandon, without_gil);
 }

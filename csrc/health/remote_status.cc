@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "journal/journal.h"
 #include "mpi/api.h"
+#include "mpi/background.h"
 
 namespace mpijax::remote_status {
 namespace {
@@ -40,10 +41,10 @@ struct PendingSend {
   mpi::Handle request = {};
 };
 
-// The state of the background thread, which polls MPI every 20 ms.
-class StatusThread {
+// The queries and replies that this rank exchanges with the remote ranks.
+class StatusChannel {
  public:
-  explicit StatusThread(mpi::Handle world) : world_(world) {}
+  explicit StatusChannel(mpi::Handle world) : world_(world) {}
 
   // Guards `peers` and `may_ask`. The watchdog takes this lock and must never block, so the lock is
   // never held during a call to MPI.
@@ -51,25 +52,8 @@ class StatusThread {
   std::map<int, Peer> peers;
   bool may_ask = true;
 
-  // Guards `is_closed` and the thread's use of MPI.
-  std::mutex poll_mutex;
-  bool is_closed = false;
-
-  void run() {
-    for (;; std::this_thread::sleep_for(20ms)) {
-      const std::lock_guard lock(poll_mutex);
-      if (is_closed) return;
-      poll();
-    }
-  }
-
-  void finish_sending() {
-    while (!pending_sends_.empty()) remove_finished_sends();
-  }
-
- private:
-  // Sends the queued queries, replies to incoming queries, and stores incoming replies.
   void poll() {
+    const std::lock_guard poll_lock(poll_mutex_);
     for (const auto& [rank, message] : take_unsent()) send(message, rank, kQuery);
     receive_all(kQuery, [&](int rank, StatusMessage message) {
       message.report = status_table::own_report(message.query);
@@ -83,6 +67,12 @@ class StatusThread {
     remove_finished_sends();
   }
 
+  void finish_sending() {
+    const std::lock_guard lock(poll_mutex_);
+    while (!pending_sends_.empty()) remove_finished_sends();
+  }
+
+ private:
   std::map<int, StatusMessage> take_unsent() {
     const std::lock_guard lock(peers_mutex);
     std::map<int, StatusMessage> messages;
@@ -126,37 +116,47 @@ class StatusThread {
     pending_sends_.remove_if([](PendingSend& s) { return is_done(s.request); });
   }
 
+  std::mutex poll_mutex_;  // Guards the use of MPI, and `pending_sends_`.
   mpi::Handle world_;
   std::list<PendingSend> pending_sends_;
 };
 
 // The object is never destroyed, because the watchdog thread runs until the process ends.
-std::atomic<StatusThread*> status_thread{nullptr};
+std::atomic<StatusChannel*> channel{nullptr};
 
 }  // namespace
 
 void open(mpi::Handle world) {
-  std::thread([own = status_thread = new StatusThread(world)] {
-    try {
-      own->run();
-    } catch (const Error&) {
-      // MPI has lost a rank. The program's own calls will report that error.
-      status_thread = nullptr;
+  channel = new StatusChannel(world);
+  std::thread([] {
+    for (; is_open(); std::this_thread::sleep_for(20ms)) {
+      const mpi::BackgroundAccess access;
+      if (!access) return;
+      poll();
     }
   }).detach();
 }
 
-bool is_open() { return status_thread != nullptr; }
+void poll() {
+  try {
+    if (StatusChannel* const own = channel) own->poll();
+  } catch (const Error&) {
+    // MPI has lost a rank. The program's own calls will report that error.
+    channel = nullptr;
+  }
+}
+
+bool is_open() { return channel != nullptr; }
 
 void ask(int world_rank, status_table::Query query) {
-  StatusThread* const own = status_thread;
+  StatusChannel* const own = channel;
   if (!own || world_rank < 0 || status_table::local_rank_of(world_rank)) return;
   const std::lock_guard lock(own->peers_mutex);
   own->peers[world_rank].unsent = StatusMessage{query, journal::state.serial};
 }
 
 std::optional<status_table::Report> reply_from(int world_rank, status_table::Query query) {
-  StatusThread* const own = status_thread;
+  StatusChannel* const own = channel;
   if (!own) return {};
   const std::lock_guard lock(own->peers_mutex);
   const auto peer = own->peers.find(world_rank);
@@ -167,7 +167,7 @@ std::optional<status_table::Report> reply_from(int world_rank, status_table::Que
 }
 
 bool stop_asking() {
-  StatusThread* const own = status_thread;
+  StatusChannel* const own = channel;
   if (!own) return true;
   const std::lock_guard lock(own->peers_mutex);
   own->may_ask = false;
@@ -175,11 +175,7 @@ bool stop_asking() {
 }
 
 void close() {
-  StatusThread* const own = status_thread.exchange(nullptr);
-  if (!own) return;
-  const std::lock_guard lock(own->poll_mutex);
-  own->is_closed = true;
-  own->finish_sending();
+  if (StatusChannel* const own = channel.exchange(nullptr)) own->finish_sending();
 }
 
 }  // namespace mpijax::remote_status

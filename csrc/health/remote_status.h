@@ -11,10 +11,15 @@
 
 namespace mpijax::remote_status {
 
-// Starts the background thread. Either all ranks or none must call this function. Nothing else may
-// use tags 0 and 1 of `world`.
+// Starts the background thread, which calls poll() every 20 ms until its mpi::BackgroundAccess is
+// revoked. Either all ranks or none must call this function. Nothing else may use tags 0 and 1 of
+// `world`.
 void open(mpi::Handle world);
 bool is_open();
+
+// Sends the queued queries, replies to incoming queries, and stores incoming replies. A rank that
+// waits for other ranks at exit must call this function, because the thread may have ended.
+void poll();
 
 // Queues a query for a rank on another node. Does not call MPI and does not wait.
 void ask(int world_rank, status_table::Query query);
@@ -25,7 +30,7 @@ std::optional<status_table::Report> reply_from(int world_rank, status_table::Que
 // Stops sending queries, and returns whether all replies have arrived. Once this function has
 // returned true on all ranks, no message is in flight, and the ranks may call close().
 bool stop_asking();
-// Stops the background thread, and waits until its sends have finished.
+// Waits until this rank's sends have finished. The background thread must have been stopped.
 void close();
 
 }  // namespace mpijax::remote_status

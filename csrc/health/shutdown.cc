@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <cstdio>
+#include <mutex>
 #include <optional>
 #include <thread>
 
@@ -16,6 +17,7 @@
 #include "health/status_table.h"
 #include "journal/journal.h"
 #include "journal/names.h"
+#include "mpi/background.h"
 #include "mpi/pending.h"
 
 namespace mpijax::shutdown {
@@ -31,8 +33,13 @@ struct {
   pid_t pid;
   bool finalize, mpi4py_finalizes;
   std::optional<mpi::Handle> comm;
-  bool all_ranks_are_local = true, may_abort = false, python_has_ended = false;
+  bool may_abort = false, python_has_ended = false;
+  // Other threads use the remaining fields too.
+  std::atomic<bool> all_ranks_are_local{true}, has_passed_barrier{false};
   std::atomic<int> status{0};  // The exit status of this rank's failure, or 0.
+  // Guards `is_finalizing`. The mutex is held during MPI_Abort, so that MPI_Finalize cannot begin.
+  std::mutex abort_mutex;
+  bool is_finalizing = false;
 } state;
 
 bool is_forked_child() { return getpid() != state.pid; }
@@ -52,7 +59,9 @@ bool mpi_is_running() {
   // Let SIGALRM kill the process if MPI_Abort blocks on a lock that another thread holds.
   signal(SIGALRM, SIG_DFL);
   alarm(3);
-  if (mpi_is_running()) mpi::Abort.unchecked(mpi::constants.world, status);
+  const std::lock_guard lock(state.abort_mutex);
+  // Without MPI_Abort, the launcher ends the job when it sees the exit status.
+  if (!state.is_finalizing && mpi_is_running()) mpi::Abort.unchecked(mpi::constants.world, status);
   _exit(status);
 }
 
@@ -82,6 +91,7 @@ class ExitBarrier {
 bool all_ranks_have_finished() {
   static ExitBarrier* barrier = nullptr;
   if (!state.comm) return true;
+  remote_status::poll();
   if (journal::state.busy) return false;  // Another thread is in a call, and so may be using MPI.
   if (!barrier && !remote_status::stop_asking()) return false;
   if (!barrier) barrier = &ExitBarrier::enter();
@@ -164,10 +174,10 @@ void fail(int status, std::string_view how) {
   if (!state.status.compare_exchange_strong(none, status) || is_forked_child()) return;
   status_table::publish_exit_status(status);
   say(name_self(), ' ', how, "; ending the job");
-  std::thread([] {
-    std::this_thread::sleep_for(std::chrono::duration<double>(settings.exit_grace));
-    if (!mpi_is_running()) return;
-    say(name_self(), " failed ", settings.exit_grace,
+  std::thread([grace = settings.exit_grace] {
+    std::this_thread::sleep_for(std::chrono::duration<double>(grace));
+    if (state.has_passed_barrier) return;
+    say(name_self(), " failed ", grace,
         " s ago, and not all ranks have shut down. The job ends now; MPIJAX_EXIT_GRACE=<seconds> "
         "sets that limit.");
     abort_job();
@@ -176,18 +186,26 @@ void fail(int status, std::string_view how) {
 
 bool all_ranks_exit_cleanly() {
   for (ExitBarrier& barrier = ExitBarrier::enter();; std::this_thread::sleep_for(2ms)) {
+    remote_status::poll();
     if (const std::optional<int> worst = barrier.test()) return *worst == 0;
     if (state.status != 0 || status_table::worst_status() != 0) return false;
   }
 }
 
+void keep_threads_out_of_mpi() {
+  mpi::BackgroundAccess::revoke();
+  const std::lock_guard lock(state.abort_mutex);
+  state.is_finalizing = true;
+}
+
 void wait_at_exit_barrier() {
-  if (!state.comm) return;
   try {
     while (!all_ranks_have_finished()) std::this_thread::sleep_for(200us);
   } catch (const Error&) {
     // MPI_Finalize will report the problem.
   }
+  state.has_passed_barrier = true;
+  keep_threads_out_of_mpi();
   remote_status::close();
   state.comm.reset();
 }
@@ -200,6 +218,9 @@ void after_python() {
   state.python_has_ended = true;
   std::fflush(nullptr);
   status_table::advance(Stage::kFinished);
+  // From here on, other code could finalize MPI unnoticed: a program that embeds Python, or the
+  // exit handler of a library. The callback that reports MPI_Finalize needs Python.
+  mpi::BackgroundAccess::revoke();
   // Finish now if at_exit would be too late or would not run. mpi4py finalizes MPI before at_exit,
   // and after a KeyboardInterrupt Python kills itself with SIGINT, which skips the exit handlers.
   if (state.mpi4py_finalizes || state.status != 0) finish();

@@ -34,7 +34,12 @@ void fail(int status, std::string_view how);
 // false early if a local rank has failed. Either all ranks call this function once, or none does.
 bool all_ranks_exit_cleanly();
 
-// Waits until all ranks are about to finalize MPI. This rank must not communicate afterwards.
+// Waits until no other thread of mpijax is inside MPI, and keeps those threads out of MPI from then
+// on. A failure then ends the process without MPI_Abort. Calling this function again is harmless.
+void keep_threads_out_of_mpi();
+
+// Waits until all ranks are about to finalize MPI, and then calls keep_threads_out_of_mpi(). This
+// rank must not communicate afterwards.
 void wait_at_exit_barrier();
 
 // Continues the shutdown. Must be called after Python has shut down and before mpi4py's clean-up.

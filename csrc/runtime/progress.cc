@@ -13,6 +13,7 @@
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "mpi/api.h"
+#include "mpi/background.h"
 
 namespace mpijax::progress {
 namespace {
@@ -26,7 +27,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::microseconds kMinSleep = 500us, kMaxSleep = 8ms;
 constexpr int kIdlePolls = 8;
 
-// These objects are never destroyed, because the thread runs until the process exits.
+// These objects are never destroyed, because the thread may run until the process exits.
 auto& tasks = *new std::list<Task*>;
 auto& task_added = *new std::condition_variable;
 bool is_asleep = false;
@@ -36,7 +37,7 @@ std::chrono::microseconds sleep_time = kMinSleep;
 
 class Thread {
  public:
-  [[noreturn]] void run() {
+  void run() {
     pthread_setname_np(pthread_self(), "mpijax-progress");
     for (std::unique_lock lock(mutex);;) {
       is_asleep = true;
@@ -48,7 +49,7 @@ class Thread {
         lock.unlock();
         std::this_thread::sleep_for(length);
         lock.lock();
-        poll_until_idle(lock);
+        if (!poll_until_idle(lock)) return;
       }
     }
   }
@@ -56,15 +57,14 @@ class Thread {
  private:
   // Polls the tasks in rotation until kIdlePolls polls in a row have moved no data. MPI does not
   // report whether a poll moved data, but such a poll takes much longer than the fastest recent
-  // poll. The first poll after a sleep is always slow, so it does not count.
-  void poll_until_idle(std::unique_lock<std::mutex>& lock) {
+  // poll. The first poll after a sleep is always slow, so it does not count. Returns false if the
+  // thread may no longer call MPI.
+  bool poll_until_idle(std::unique_lock<std::mutex>& lock) {
     for (int idle = 0, polls = 0; idle < kIdlePolls && !tasks.empty(); ++idle, ++polls) {
-      const auto start = Clock::now();
-      tasks.splice(tasks.end(), tasks, tasks.begin());
-      tasks.back()->step();
-      const auto taken = Clock::now() - start;
-      fastest_poll_ = std::min<Clock::duration>(fastest_poll_ + fastest_poll_ / 64, taken);
-      if (polls != 0 && taken > 3 * fastest_poll_ + 2us) {
+      const std::optional<Clock::duration> taken = poll_next_task();
+      if (!taken) return false;
+      fastest_poll_ = std::min(fastest_poll_ + fastest_poll_ / 64, *taken);
+      if (polls != 0 && *taken > 3 * fastest_poll_ + 2us) {
         idle = 0;
         sleep_time = kMinSleep;
       }
@@ -74,6 +74,17 @@ class Thread {
       if (journal::state.busy) std::this_thread::yield();
       lock.lock();
     }
+    return true;
+  }
+
+  // Returns how long the poll took, or nothing if the thread may no longer call MPI.
+  static std::optional<Clock::duration> poll_next_task() {
+    const mpi::BackgroundAccess access;
+    if (!access) return {};
+    const auto start = Clock::now();
+    tasks.splice(tasks.end(), tasks, tasks.begin());
+    tasks.back()->step();
+    return Clock::now() - start;
   }
 
   Clock::duration fastest_poll_ = 1ms;

@@ -1,5 +1,6 @@
 // The progress thread, which polls non-blocking requests while the rank computes. MPI moves data
-// only while it is polled. The thread sleeps when there are no requests.
+// only while it is polled. The thread sleeps when there are no requests, and stops polling for good
+// before MPI is finalized; see mpi/background.h.
 #pragma once
 
 #include <exception>

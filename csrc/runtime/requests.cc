@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <thread>
 
 #include "base/error.h"
 #include "journal/wait.h"
@@ -67,7 +68,13 @@ class AllreduceRequest : public Request {
     }
     sequence_number_ = comm.desync.enter_collective();
     const std::lock_guard lock(progress::mutex);
-    work_ = comm.start(collective_);
+    try {
+      work_ = comm.start(collective_);
+    } catch (const Error&) {
+      // MPI may have started on some of the leaves, so their buffers are leaked on purpose.
+      for (Buffer& buffer : buffers_) static_cast<void>(buffer.release());
+      throw;
+    }
   }
 
   bool is_collective() const override { return true; }
@@ -95,12 +102,29 @@ class AllreduceRequest : public Request {
 // finalized.
 auto& table = *new std::map<std::int64_t, std::unique_ptr<Request>>;
 auto& detached = *new std::vector<std::unique_ptr<Request>>;
-// These collectives may never finish, and MPI cannot cancel them, so they are never freed.
+// Collectives that were given up before they had finished. MPI cannot cancel a collective, and may
+// write to its buffers even after the request has failed, so these requests are never freed.
 auto& dropped_collectives = *new std::vector<std::unique_ptr<Request>>;
 auto& running = *new std::deque<std::int64_t>;  // Ids of collectives, oldest first.
 std::int64_t next_id = 1;  // Ids start at 1, so that a zeroed handle is invalid.
 
 std::string describe(const Request& request) { return text(request.what, " at ", request.site); }
+
+// Describes the first request in the table from each source line, and counts the others.
+std::vector<std::string> describe_by_site() {
+  std::map<std::string_view, std::size_t> counts;
+  std::vector<const Request*> firsts;
+  for (const auto& [id, request] : table) {
+    if (counts[request->site]++ == 0) firsts.push_back(request.get());
+  }
+  std::vector<std::string> lines;
+  for (const Request* first : firsts) {
+    const std::size_t others = counts[first->site] - 1;
+    lines.push_back(describe(*first) +
+                    (others ? text(", nor for ", others, " more from that line") : ""));
+  }
+  return lines;
+}
 
 // Polls the request, and returns whether it has finished or failed.
 bool has_ended(Request& request) {
@@ -114,6 +138,22 @@ bool has_ended(Request& request) {
 bool has_finished(std::int64_t id) {
   const auto entry = table.find(id);
   return entry == table.end() || has_ended(*entry->second);
+}
+
+// Polls the request, and returns whether it has finished without an error.
+bool has_succeeded(Request& request) {
+  try {
+    return request.test();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Gives up a request from the table, and keeps its buffers alive for as long as MPI may use them.
+void give_up(std::unique_ptr<Request> request) {
+  request->stop_background_polling();
+  if (!request->is_collective()) return detached.push_back(std::move(request));
+  if (!has_succeeded(*request)) dropped_collectives.push_back(std::move(request));
 }
 
 // Waits for the oldest collectives while too many are running, because MPICH visits every
@@ -208,26 +248,20 @@ void drop(const Communicator& comm) {
       ++entry;
       continue;
     }
-    std::unique_ptr<Request> request = std::move(table.extract(entry++).mapped());
-    request->stop_background_polling();
-    request->cancel();
-    (request->is_collective() ? dropped_collectives : detached).push_back(std::move(request));
+    entry->second->cancel();
+    give_up(std::move(table.extract(entry++).mapped()));
   }
+  free_finished();
 }
 
 std::vector<std::string> abandon() {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  std::vector<std::string> found;
+  std::vector<std::string> found = describe_by_site();
   for (auto& [id, request] : table) {
-    found.push_back(describe(*request));
-    try {
-      request->cancel();
-      Wait wait(Wait::kForMessage);
-      while (!request->test() && std::chrono::steady_clock::now() < deadline) wait.pause();
-    } catch (const Error&) {  // The error was reported before, or no longer matters.
-    }
-    request->stop_background_polling();
-    detached.push_back(std::move(request));
+    request->cancel();
+    while (!has_ended(*request) && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::yield();
+    give_up(std::move(request));
   }
   table.clear();
   return found;

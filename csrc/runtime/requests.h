@@ -59,7 +59,7 @@ std::int64_t add(std::unique_ptr<Request> request);
 Request& find(std::int64_t id);
 std::unique_ptr<Request> take(std::int64_t id);
 
-// Keeps a request that will never be waited for alive until it finishes.
+// Keeps a send that will never be waited for alive until it finishes.
 void detach(std::unique_ptr<Request> request);
 // Frees the detached requests that have finished. A send to this rank itself finishes once it has
 // been received.
@@ -69,11 +69,12 @@ void free_finished();
 // failed, because they can no longer be waited for.
 std::vector<std::string> outstanding(const Communicator& comm);
 
-// Cancels the receives of `comm`, and removes all its requests from the table.
+// Cancels the receives of `comm`, and removes all its requests from the table. Here and in
+// `abandon`, a request's buffers live on for as long as MPI may use them.
 void drop(const Communicator& comm);
 
-// Empties the table at exit, and returns a description of each request that was in it. Receives are
-// cancelled, and the other requests get one second in total to finish.
+// Empties the table at exit, and returns one description for each source line that had requests in
+// it. Receives are cancelled, and the other requests get one second in total to finish.
 std::vector<std::string> abandon();
 
 }  // namespace requests

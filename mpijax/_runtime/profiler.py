@@ -5,16 +5,15 @@ totals at its end and at its start.
 """
 
 import collections
+import ctypes
 import dataclasses
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _native
-
-if TYPE_CHECKING:
-    from .._platform.mpi import MPI
+from .._platform.mpi import MPI
 
 # The tag of the profile messages on the side channel. recovery.py uses tag 2.
 _TAG = 3
@@ -160,16 +159,16 @@ def report_at_exit(recording: Recording, channel: "MPI.Intracomm", has_failed: b
     """
     by_rank = [recording.stop()]
     if channel.rank != 0:
-        _pending_sends.append(channel.isend(by_rank[0], 0, _TAG))
+        # MPI completes the send at the exit barrier, when Python has already freed its objects. An
+        # extra reference, which is never released, keeps the buffer alive.
+        pickled = MPI.pickle.dumps(by_rank[0])
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pickled))
+        channel.Isend(pickled, 0, _TAG).Free()
     elif not has_failed:
         for rank in range(1, channel.size):
             while not (message := channel.improbe(rank, _TAG)):
+                _native.poll_remote_status()  # The awaited rank may be waiting for this rank.
                 time.sleep(0.01)
             by_rank.append(message.recv())
         (profile := Profile())._fill(by_rank)
         print(profile, file=sys.stderr)
-
-
-# Keeps the requests and their buffers alive. MPI completes the sends while the ranks wait for each
-# other at exit.
-_pending_sends: list[Any] = []

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
 from harness.faults import WARM, fails, seconds_until_ended, started
-from harness.launch import PRELUDE, finish, run, write_script
+from harness.launch import PRELUDE, TESTS, finish, run, write_script
 
 pytestmark = pytest.mark.extended
 
@@ -187,8 +188,121 @@ def test_a_forked_child_leaves_the_job_alone(tmp_path, before):
 
         if rank == 1:
             assert [child(f) for f in (sys.exit, lambda: sys.exit(3), mpijax.barrier)] == [0, 3, 1]
+            assert child(lambda: sys.exit(MPI.Finalize())) == 0
             time.sleep(0.5)
         assert mpijax.allreduce(1) == 2
     """
     outcome = run(2, [write_script(tmp_path, source, before + PRELUDE)]).succeeded()
     assert "is a fork of a rank" in outcome.stderr and "ending the job" not in outcome.stderr
+
+
+@pytest.fixture(scope="module")
+def finalize_spy(tmp_path_factory):
+    library = tmp_path_factory.mktemp("spy") / "libspy.so"
+    command = ["c++", "-shared", "-fPIC", TESTS / "native/finalize_spy.cc", "-o", library]
+    subprocess.run(command, check=True, timeout=300)
+    return library
+
+
+# Without a status table, the ranks ask for each other's status as ranks on different nodes do.
+WITH_STATUS_THREAD = """
+import ctypes, os
+os.environ["MPIJAX_AUTO_INIT"] = "0"
+import mpijax
+mpijax._native.open_status_table = lambda *_: False
+mpijax.init()
+"""
+EARLY_REFERENCE = "from mpi4py.MPI import Finalize\n"
+
+
+@pytest.mark.parametrize(
+    "before, ending",
+    [("", ""), (MPI4PY_FIRST, ""), ("", "MPI.Finalize()"), (EARLY_REFERENCE, "Finalize()")],
+    ids=["by-mpijax", "by-mpi4py", "by-the-program", "unannounced"],
+)
+def test_no_thread_is_inside_mpi_when_it_is_finalized(tmp_path, finalize_spy, before, ending):
+    """The forgotten requests keep the progress thread polling, and are reported by source line."""
+    source = f"""
+        for _ in range(100):
+            mpijax.irecv(np.float32(0), 1 - rank)
+        mpijax.irecv(np.float32(0), 1 - rank)
+        mpijax.synchronize()
+        while ctypes.CDLL(None).spy_background_calls() < 20:
+            time.sleep(0.01)
+        {ending}
+    """
+    script = write_script(tmp_path, source, before + WITH_STATUS_THREAD + PRELUDE)
+    stderr = run(2, [script], LD_PRELOAD=finalize_spy).succeeded().stderr
+    assert stderr.count("MPI_Finalize has begun") == 2
+    assert "beside the callback" not in stderr
+    assert before == EARLY_REFERENCE or "during MPI_Finalize" not in stderr
+    assert stderr.count("never waited for irecv") == 4
+    assert stderr.count("nor for 99 more from that line") == 2
+
+
+def test_a_rank_inside_mpi_finalize_still_tells_remote_ranks_that_it_has_left(tmp_path):
+    """Rank 0 is then waiting for rank 1's profile, and its status thread has ended."""
+    source = """
+        try:
+            rank and mpijax.recv(0.0, 0).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+        Finalize()
+    """
+    script = write_script(tmp_path, source, EARLY_REFERENCE + WITH_STATUS_THREAD + PRELUDE)
+    assert "but rank 0 exited" in run(2, [script], profile=1).succeeded().stdout
+
+
+def test_a_failed_rank_inside_mpi_finalize_ends_the_job_without_mpi(tmp_path, finalize_spy):
+    source = """
+        if rank == 1:
+            atexit.register(Finalize)
+            1 / 0
+        time.sleep(60)
+    """
+    before = EARLY_REFERENCE + "import atexit\n"
+    outcome = fails(
+        tmp_path, source, within=20, before=before, exit_grace=2, LD_PRELOAD=finalize_spy
+    )
+    assert "MPIJAX_EXIT_GRACE" in outcome.stderr and "inside MPI" not in outcome.stderr
+
+
+# The C library then overwrites the memory that it frees. Python's own allocator is turned off.
+POISON_FREED_MEMORY = {"MALLOC_PERTURB_": 85, "PYTHONMALLOC": "malloc"}
+
+
+def test_a_large_profile_outlives_the_python_that_sent_it(tmp_path):
+    """Rank 0 receives the profile only after rank 1 has freed the objects of its modules."""
+    source = """
+        from collections import Counter
+        from mpijax._runtime import profiler
+
+        class ReportsItsEnd:
+            def __del__(self, create=os.mkdir):
+                create("freed")
+
+        if rank == 1:
+            lines = {(f"job.py:{i}", "allreduce"): Counter(calls=1) for i in range(5000)}
+            profiler.Recording.stop = lambda _: (lines, 1.0)
+            profiler.last_object = ReportsItsEnd()
+        while rank == 0 and not os.path.exists("freed"):
+            time.sleep(0.01)
+        time.sleep(0.5 * (rank == 0))
+    """
+    outcome = run(
+        2, [write_script(tmp_path, source)], cwd=tmp_path, profile=1, **POISON_FREED_MEMORY
+    )
+    assert outcome.succeeded().stderr.count("allreduce") == 5000
+
+
+def test_a_sharded_rank_that_ends_after_another_has_failed(tmp_path):
+    """Rank 1 leaves the first exit barrier unfinished, and MPI completes it after Python's end."""
+    source = """
+        if rank == 1:
+            1 / 0
+        time.sleep(1)
+    """
+    before = "import mpijax\n"
+    outcome = fails(tmp_path, source, within=20, before=before, sharding=1, **POISON_FREED_MEMORY)
+    assert outcome.status == 1 and "ZeroDivisionError" in outcome.stderr
+    assert "MPIJAX_EXIT_GRACE" not in outcome.stderr
