@@ -19,7 +19,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
 .PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-hosts soak on-gpu
-.PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-headers test-gpu rehearse-gpu
+.PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
 	$(ON_TWO_RANKS) python examples/vmc_ising.py
@@ -71,6 +71,21 @@ build/shm_stress: $(NATIVE)
 	  $(addprefix -Xlinker --wrap=,memcpy $(addprefix __tsan_,read4 read8 atomic64_load atomic64_store)) \
 	  $(addprefix csrc/,shm/collectives.cc shm/mailboxes.cc shm/steps.cc) \
 	  $(addprefix csrc/,journal/mismatch.cc journal/names.cc reduce/kernel.cc)
+
+# The background threads and the XLA bridge under TSan. UCX's memory hooks would bypass TSan's own,
+# and TSan crashes on the addresses that UCX's cross-memory transport passes to the kernel.
+TSAN_CORE := $(patsubst %,build/tsan/%.o,journal reduce mpi shm transport gpu health runtime xla_bridge)
+TSAN_FLAGS := -std=c++20 -g1 -fsanitize=thread -Icsrc
+test-threads: $(TSAN_CORE) $(VENV)/built
+	env mpicxx $(TSAN_FLAGS) -o build/tsan/threads tests/native/threads.cc $(TSAN_CORE) -ldl
+	UCX_MEM_EVENTS=no UCX_TLS=self,posix \
+	  TSAN_OPTIONS="halt_on_error=1 suppressions=tests/native/threads.supp" \
+	  timeout 300 mpiexec -n 3 setarch -R build/tsan/threads
+
+# Each folder is compiled as one unit and without optimisation, which keeps the build short.
+build/tsan/%.o: $(filter csrc/%,$(NATIVE))
+	mkdir -p build/tsan
+	printf '#include "%s"\n' csrc/$*/*.cc | $(CXX) $(TSAN_FLAGS) -x c++ -c -o $@ -
 
 test-headers: $(VENV)/with-test
 	$(INSTALL) --no-deps --target build/nvidia nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-nccl-cu13
