@@ -23,6 +23,7 @@ if _config.sharding:
 from . import _lifecycle, compat, linalg, random, stats
 from ._lifecycle import init, is_initialized
 from ._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
+from ._primitive import rejections as _rejections
 from ._primitive.fast_dispatch import jit
 from ._runtime.recovery import recover
 from .autodiff import grad, replicated, value_and_grad
@@ -52,8 +53,6 @@ from .ragged import allgatherv, alltoallv, gatherv, repartition, scatterv
 from .reductions import all, any, average, cov, mean, prod, std, sum, var
 from .replicas import assert_replicated
 from .requests import Request, iallreduce, irecv, isend, wait_all
-
-_lifecycle.on_import()
 
 __version__ = "0.1.0"
 
@@ -132,3 +131,10 @@ __all__ = [
     "wait_all",
     "world",
 ]
+
+_rejections.cover(__name__)
+_rejections.cover(linalg.__name__)
+_rejections.cover(random.__name__)
+_rejections.cover(stats.__name__)
+
+_lifecycle.on_import()

@@ -21,7 +21,7 @@ from ._ops.operators import fold, is_function
 from ._ops.reduce import Reduction, reduce_with
 from ._platform import checks
 from ._primitive import lazy_zeros
-from ._primitive.eager import collective, public
+from ._primitive.eager import public
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Plan
 from ._runtime.communicator import root_in
@@ -328,7 +328,6 @@ def root_operand(x: PyTree, root: int, comm: CommLike) -> PyTree:
     return x
 
 
-@collective
 def scatter(
     x: PyTree, root: int = 0, *, axis: int = 0, tiled: bool = False, comm: CommLike = None
 ) -> PyTree:

@@ -1,9 +1,10 @@
 """Domain decomposition: arrays that are split into blocks over a Cartesian grid of ranks."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from ._arrays.leaves import PyTree, as_arrays
 from ._ops import halos
 from ._platform import checks
 from ._platform.mpi import MPI
-from ._primitive.eager import collective, public
+from ._primitive.eager import public
 from ._primitive.operation import plan_for
 from .collectives import root_operand
 from .comm import Comm, CommLike, resolve
@@ -104,13 +105,15 @@ class Grid:
         self.periodic = tuple(map(bool, flags))
         self.coords = tuple(map(int, np.unravel_index(parent.rank, self.shape)))
         parent._checked_barrier(repr(self))
-        self.comm = parent.dup("grid")
         axes = range(len(self.shape))
-        # Ranks that differ only along axis i have the same rank at coordinate 0 of that axis, so
-        # that rank serves as the colour of the split.
-        self._axis_comms = [
-            self.comm.split(self._rank_at(i, 0), name=f"grid axis {i}") for i in axes
-        ]
+        with contextlib.ExitStack() as on_error:  # MPI may run out of communicators halfway.
+            whole = on_error.enter_context(parent.dup("grid"))
+            # Ranks that differ only along axis i have the same rank at coordinate 0 of that axis,
+            # so that rank serves as the colour of the split.
+            lines = (whole.split(self._rank_at(i, 0), name=f"grid axis {i}") for i in axes)
+            self._axis_comms = [on_error.enter_context(cast(Comm, line)) for line in lines]
+            on_error.pop_all()
+        self.comm = whole
         # The lower and the upper neighbour along each axis in turn.
         self._neighbours = tuple(
             self._rank_at(i, self.coords[i] + step) for i in axes for step in (-1, 1)
@@ -193,6 +196,8 @@ class Grid:
 
         Raises:
             ValueError: If a block is too short for ``width``.
+            jax.errors.JaxRuntimeError: If a neighbour's block has a different shape along their
+                common face.
 
         Communication:
             Collective, with one message to each neighbour for all leaves. Each rank waits only for
@@ -246,7 +251,7 @@ class Grid:
         Communication:
             One ``scatterv`` of the blocks.
         """
-        return _scatter_from(x, self, root, comm=self.comm)
+        return _scatter(root_operand(x, root, self.comm), self, root, comm=self.comm)
 
     def free(self) -> None:
         """Frees the grid's communicators. Leaving the grid's ``with`` block does the same.
@@ -254,7 +259,7 @@ class Grid:
         Communication:
             Collective and eager. No array data is sent.
         """
-        for comm in filter(None, [*self._axis_comms, self.comm]):
+        for comm in [*self._axis_comms, self.comm]:
             comm.free()
 
     def __enter__(self) -> Self:
@@ -314,12 +319,6 @@ def _gather(x: PyTree, grid: Grid, lengths: Shape, root: int, *, comm: Comm) -> 
 
     cells = jax.tree.map(lambda leaf: _flatten_grid_axes(leaf, ndim), x)
     return jax.tree.map(join, gatherv(cells, counts, root, comm=comm))
-
-
-@collective
-def _scatter_from(x: PyTree, grid: Grid, root: int, *, comm: Comm) -> PyTree:
-    """Checks the root's ``x`` before the jitted call, so that a rejected call is reported."""
-    return _scatter(root_operand(x, root, comm), grid, root, comm=comm)
 
 
 @public("grid", "root")

@@ -13,7 +13,6 @@ import numpy as np
 
 from . import _native
 from ._platform import call_sites
-from ._primitive.eager import collective
 from ._runtime import queue, skipped_calls
 from ._runtime.communicator import Comm, CommLike, check_eager, resolve, root_in
 
@@ -90,7 +89,6 @@ def allgather_pickled(what: str, obj: Any, comm: Comm) -> list[Any]:
     return [*map(_load, _exchange(what, obj, True, None, comm))]
 
 
-@collective
 def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> Any:
     """Broadcasts a Python object of any size from the root to every rank.
 
@@ -122,7 +120,6 @@ def bcast_object(obj: Any = None, root: int = 0, *, comm: CommLike = None) -> An
     return _load(_exchange(f"bcast_object(root={root})", obj, comm.rank == root, None, comm)[root])
 
 
-@collective
 def allgather_object(obj: Any, *, comm: CommLike = None) -> list[Any]:
     """Gathers a Python object of any size from every rank on every rank.
 
@@ -152,7 +149,6 @@ def allgather_object(obj: Any, *, comm: CommLike = None) -> list[Any]:
     return allgather_pickled("allgather_object()", obj, resolve(comm))
 
 
-@collective
 def gather_object(obj: Any, root: int = 0, *, comm: CommLike = None) -> list[Any] | None:
     """Gathers a Python object of any size from every rank on the root.
 

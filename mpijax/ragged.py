@@ -19,7 +19,7 @@ from ._jax.private import is_eager
 from ._ops import move
 from ._platform import checks
 from ._primitive import lazy_zeros
-from ._primitive.eager import collective, public
+from ._primitive.eager import public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
 from ._runtime.communicator import root_in
@@ -86,7 +86,6 @@ def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree
     return move.allgather(plan, _checked_local_rows(x, plan))
 
 
-@collective
 def allgatherv(x: PyTree, counts: Counts | None = None, *, comm: CommLike = None) -> PyTree:
     """Concatenates every rank's rows on every rank, where the numbers of rows may differ.
 
@@ -133,7 +132,6 @@ def _gatherv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -
     )
 
 
-@collective
 def gatherv(
     x: PyTree, counts: Counts | None = None, root: int = 0, *, comm: CommLike = None
 ) -> PyTree:
@@ -175,7 +173,6 @@ def _scatterv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) 
     return scatter_rows(plan_for("scatterv", comm, move.Blocks(root_in(comm, root), counts)), x)
 
 
-@collective
 def scatterv(x: PyTree, counts: Counts, root: int = 0, *, comm: CommLike = None) -> PyTree:
     """Splits the root's rows in order, and sends ``counts[i]`` of them to rank ``i``.
 
@@ -279,7 +276,6 @@ def _repartition(
     return leaves.form.rebuild(move.alltoallv.bind(plan, [*leaves.arrays, send_counts])[:-1])
 
 
-@collective
 def repartition(x: PyTree, counts: Counts, new_counts: Counts, *, comm: CommLike = None) -> PyTree:
     """Moves rows between ranks so that rank ``i`` holds ``new_counts[i]`` rows.
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ._arrays import float0
 from ._arrays.leaves import Leaves, PyTree, as_arrays, label
-from ._primitive.eager import collective, public
+from ._primitive.eager import public
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Options, Plan
 from .comm import CommLike
@@ -67,7 +67,6 @@ def comparable_leaves(x: PyTree) -> PyTree:
     return jax.tree.map(convert, x)
 
 
-@collective
 def assert_replicated(x: PyTree, *, comm: CommLike = None) -> None:
     """Checks that ``x`` has the same bits on all ranks.
 

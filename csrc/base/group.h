@@ -17,6 +17,8 @@ struct Handle {
 };
 static_assert(std::endian::native == std::endian::little);
 
+struct Traffic;
+
 }  // namespace mpi
 
 // An MPI communicator with its size and this process's rank. A Group does not own the communicator.
@@ -24,6 +26,8 @@ struct Group {
   mpi::Handle comm;
   int rank;
   int size;
+  // The account of the calls on `comm`. A group that transports use must have an account.
+  mpi::Traffic* traffic = nullptr;
 
   // Returns 0, 1, ..., size - 1.
   std::vector<int> ranks() const {

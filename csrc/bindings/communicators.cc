@@ -11,11 +11,11 @@ void add_communicators(nb::module_& m) {
   m.def(
       "add_communicator",
       [](std::int64_t handle, int rank, std::vector<int> world_ranks, std::vector<int> nodes,
-         std::int64_t layout, std::int64_t identity) {
-        return registry::add(mpi::handle(handle),
-                             {rank, std::move(world_ranks), std::move(nodes), layout, identity});
+         std::int64_t layout, std::int64_t identity, bool is_borrowed) {
+        return registry::add(mpi::handle(handle), {rank, std::move(world_ranks), std::move(nodes),
+                                                   layout, identity, is_borrowed});
       },
-      "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a, "identity"_a);
+      "handle"_a, "rank"_a, "world_ranks"_a, "nodes"_a, "layout"_a, "identity"_a, "is_borrowed"_a);
   m.def("name_communicator", &set_communicator_name, "id"_a, "name"_a);
   m.def(
       "checked_barrier",
@@ -35,12 +35,19 @@ void add_communicators(nb::module_& m) {
         gather_bytes(*registry::find(id), call.compared(), from, to, counts, root);
       },
       "id"_a, "what"_a, "site"_a, "function"_a, "own"_a, "joined"_a, "counts"_a, "root"_a);
+  m.def("routes_balance", [] {
+    std::uint64_t balance = 0;
+    for (const auto& comm : registry::all()) balance += comm->route_balance();
+    return balance;
+  });
   m.def(
       "forget_routes",
-      [] {
-        for (const auto& comm : registry::all()) comm->forget_route();
+      [](std::uint64_t total_balance) {
+        for (const auto& comm : registry::all())
+          comm->forget_route(total_balance % mpi::Traffic::kModulus != 0);
       },
-      without_gil);
+      "total_balance"_a, without_gil);
+  m.def("communicator_advice", [] { return std::string(mpi::kCommunicatorAdvice); });
 
   // Freeing a communicator, and the name of its transport.
   m.def("remove_communicator", &registry::remove, "id"_a, without_gil);
@@ -57,6 +64,10 @@ void add_communicators(nb::module_& m) {
       "needs_recovery", [](std::int64_t id) { return registry::find(id)->desync.needs_recovery(); },
       "id"_a);
   m.def(
+      "is_provisional", [](std::int64_t id) { return registry::find(id)->desync.is_provisional(); },
+      "id"_a);
+  m.def("identity", [](std::int64_t id) { return registry::find(id)->desync.identity(); }, "id"_a);
+  m.def(
       "set_recovering",
       [](std::int64_t id, bool is_recovering) {
         registry::find(id)->desync.set_recovering(is_recovering);
@@ -72,7 +83,9 @@ void add_communicators(nb::module_& m) {
   m.def("drop_requests", [](std::int64_t id) { requests::drop(*registry::find(id)); }, "id"_a);
   m.def(
       "restart",
-      [](std::int64_t id, std::int64_t fresh) { registry::find(id)->restart(mpi::handle(fresh)); },
+      [](std::int64_t id, std::int64_t fresh) {
+        return registry::find(id)->restart(mpi::handle(fresh));
+      },
       "id"_a, "fresh"_a, without_gil);
   m.def("clear_error_stage", &status_table::clear_error_stage);
 

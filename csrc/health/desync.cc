@@ -2,13 +2,16 @@
 // other members.
 #include "health/desync.h"
 
+#include <map>
 #include <numeric>
 #include <vector>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "health/remote_status.h"
 #include "journal/journal.h"
 #include "journal/wait.h"
+#include "mpi/api.h"
 
 namespace mpijax {
 namespace {
@@ -29,7 +32,31 @@ std::string out_of_step(int rank, std::string_view what_happened) {
               "mpijax.recover() on all ranks.");
 }
 
+// How many numbers this rank has given out within a family of provisional identities. The
+// temporary numbers last for one recovery.
+struct Numbers {
+  std::int64_t permanent = 0, temporary = 0;
+};
+// The table is never destroyed, because exit handlers may still communicate.
+auto& families = *new std::map<std::uint64_t, Numbers>;
+
 }  // namespace
+
+void DesyncDetector::take_number() {
+  if (number_ != 0) return;
+  number_ = ++families[family_].permanent;
+  identity_ = combine_hashes(family_, number_) | 1;
+}
+
+void DesyncDetector::agree_on_identity(mpi::Handle comm) {
+  // Take a number that no member has used. The members then also continue from the same number.
+  std::int64_t& last = families[family_].permanent;
+  std::int64_t highest[] = {std::max(last, number_)};
+  mpi::maximise(comm, highest);
+  last = highest[0] + 1;
+  identity_ = combine_hashes(~family_, last) | 1;
+  is_provisional_ = false;
+}
 
 void DesyncDetector::publish() const {
   status_table::publish(identity_, {has_failed(), is_recovering_, skips_, confirmed_skips_,
@@ -42,6 +69,7 @@ void DesyncDetector::undo_enter() {
 }
 
 void DesyncDetector::skip_calls(std::uint32_t digest, bool skips_messages) {
+  if (is_provisional_) take_number();
   skipped_digest_ = 31 * skipped_digest_ + digest;
   has_skipped_messages_ |= skips_messages;
   ++skips_;
@@ -61,7 +89,19 @@ void DesyncDetector::fail(std::string reason) {
 }
 
 void DesyncDetector::set_recovering(bool is_recovering) {
+  // Other members may be waiting in their first call on this communicator. They notice the recovery
+  // only if the communicator has a number here too.
+  if (is_recovering && is_provisional_ && number_ == 0) {
+    Numbers& numbers = families[family_];
+    number_ = numbers.permanent + ++numbers.temporary;
+    identity_ = combine_hashes(family_, number_) | 1;
+  }
   if (is_recovering_.exchange(is_recovering) != is_recovering) publish();
+  if (is_recovering) return;
+  // Give the number up, because another member may have published a failure under that number.
+  if (!needs_recovery()) number_ = 0;
+  if (const auto family = families.find(family_); family != families.end())
+    family->second.temporary = 0;
 }
 
 void DesyncDetector::restart(std::uint64_t sequence_number) {
@@ -196,6 +236,8 @@ void DesyncDetector::confirm_skip() {
 }
 
 void DesyncDetector::wait_until_all_recover() {
+  // A member may have given this communicator another number, and would never be seen.
+  if (is_provisional_) return;
   wait_for_each([](int, CommState theirs) -> bool { return theirs.is_recovering; });
 }
 

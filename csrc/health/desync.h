@@ -29,16 +29,23 @@ namespace mpijax {
 // desync_reason() and is_recovering(). A `rank` argument is a rank in the communicator.
 class DesyncDetector {
  public:
-  // `identity` is the same on all members, and distinguishes communicators that have the same
-  // members. The caller keeps `world_ranks` alive.
-  DesyncDetector(std::uint64_t identity, std::span<const int> world_ranks, int rank)
-      : sequence(world_ranks), world_ranks_(world_ranks), rank_(rank), identity_(identity | 1) {}
+  // `identity` is the same on all members. It distinguishes communicators that have the same
+  // members, unless `is_provisional`. The caller keeps `world_ranks` alive.
+  DesyncDetector(std::uint64_t identity, bool is_provisional, std::span<const int> world_ranks,
+                 int rank)
+      : sequence(world_ranks),
+        world_ranks_(world_ranks),
+        rank_(rank),
+        family_(identity),
+        is_provisional_(is_provisional),
+        identity_(identity | 1) {}
 
   status_table::SequenceNumber sequence;
 
   // If this rank has skipped calls, waits until the other members have skipped the same calls.
   // Throws if they have not.
   void before_call() {
+    if (is_provisional_) take_number();
     if (has_unconfirmed_skip()) confirm_skip();
   }
   // Counts a collective and returns its sequence number. Throws if a local member is out of step
@@ -52,6 +59,20 @@ class DesyncDetector {
   // Counts a sent message. Throws if the receiver is a local rank on which a call has failed.
   void before_sending_to(int rank);
   void count_receive() { message_balance_ -= weight_of(rank_); }
+
+  // Returns the number of collectives since the last restart.
+  std::uint64_t position() const { return position_.load(std::memory_order_relaxed); }
+
+  // Returns the number by which the members find each other's state for this communicator.
+  std::uint64_t identity() const { return identity_; }
+  // A borrowed mpi4py communicator is registered without communication, perhaps in a different
+  // order on each rank. Its identity is provisional at first: the communicators that were given the
+  // same identity form a family, and are numbered in the order of their first calls. That order is
+  // the same on all ranks for collectives, but need not be for messages.
+  bool is_provisional() const { return is_provisional_; }
+  // Replaces a provisional identity by a final identity. Collective over `comm`, which has the
+  // communicator's ranks.
+  void agree_on_identity(mpi::Handle comm);
 
   // Undoes enter_collective(), after this rank has failed to do its part of the collective.
   void undo_enter();
@@ -102,6 +123,7 @@ class DesyncDetector {
                                       32) |
            1;
   }
+  void take_number();
   void publish() const;
   void check_members();
   void confirm_skip();
@@ -113,6 +135,10 @@ class DesyncDetector {
 
   std::span<const int> world_ranks_;
   int rank_;
+  std::uint64_t family_;
+  bool is_provisional_;
+  // The provisional number within the family, or 0 if the communicator has no number yet.
+  std::int64_t number_ = 0;
   // status_table::CommState explains the counters that are published.
   std::atomic<std::uint64_t> identity_, position_{0}, skips_{0};
   std::atomic<bool> is_recovering_{false};

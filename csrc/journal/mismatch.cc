@@ -59,7 +59,7 @@ void throw_mismatch(std::span<const std::byte* const> descriptions, std::span<co
     column = std::max(column, name_ranks(entry.ranks).size());
   }
   // The signatures can differ although the texts are equal, because a signature also covers the
-  // earlier shifts and exchanges.
+  // earlier shifts, exchanges and non-blocking collectives.
   const bool look_alike = difference == kCallDescriptionBytes;
   if (look_alike) difference = 0;
 
@@ -73,8 +73,8 @@ void throw_mismatch(std::span<const std::byte* const> descriptions, std::span<co
       "mismatch: the ranks made different calls.", table.str(),
       "\nAll ranks must make, and differentiate, the same collective calls in the same order",
       settings.strict ? ", and with MPIJAX_STRICT=1 from the same lines." : ".",
-      look_alike ? " These calls look alike, so the ranks may have differed in an earlier shift or "
-                   "exchange."
+      look_alike ? " These calls look alike, so the ranks may have differed in an earlier shift, "
+                   "exchange or iallreduce."
                  : "");
 }
 

@@ -37,6 +37,14 @@ void check(int code, const char* function) {
   throw Error(function, " failed: ", message);
 }
 
+void check_creation(int code, const char* function) {
+  try {
+    check(code, function);
+  } catch (const Error& error) {
+    throw Error(error.what(), "\n", kCommunicatorAdvice);
+  }
+}
+
 Handle handle(std::int64_t value) {
   const auto bits = static_cast<std::uint64_t>(value);
   return {constants.wide_handles ? bits : bits & 0xffffffff};
@@ -99,18 +107,11 @@ Handle create_subset(Handle parent, std::span<const int> members, int tag) {
   Handle everyone, chosen, comm;
   Comm_group(parent, &everyone);
   Group_incl(everyone, static_cast<int>(members.size()), members.data(), &chosen);
-  Comm_create_group(parent, chosen, tag, &comm);
+  const int code = Comm_create_group.unchecked(parent, chosen, tag, &comm);
   Group_free(&chosen);
   Group_free(&everyone);
+  check_creation(code, Comm_create_group.name);
   return comm;
-}
-
-OwnedComm::OwnedComm(Handle parent, int color, int key) : member_(color != constants.undefined) {
-  Comm_split(parent, color, key, &comm_);
-}
-
-OwnedComm::~OwnedComm() {
-  if (member_) Comm_free.unchecked(&comm_);
 }
 
 }  // namespace mpijax::mpi

@@ -35,6 +35,12 @@ inline Constants constants;
 
 // Throws an Error with MPI's message, unless `code` is MPI_SUCCESS.
 void check(int code, const char* function);
+// Like check, for a function that creates a communicator. The message adds kCommunicatorAdvice.
+void check_creation(int code, const char* function);
+inline constexpr char kCommunicatorAdvice[] =
+    "MPI may have run out of communicators; MPICH has about 2,000. Call free() on each Comm and "
+    "Grid that is no longer needed, or create it in a `with` block. If recover() has been called "
+    "after many failures, restart the job, since each failure may use up a communicator.";
 
 // An MPI function that is looked up at run time. Handle arguments are converted to the library's
 // own handle type. operator() throws Error on failure, and unchecked() returns MPI's error code.
@@ -145,19 +151,5 @@ bool all_agree(Handle comm, bool vote);
 // Creates a communicator of the given ranks of `parent`, numbered in the order of `members`.
 // Collective over the members only.
 Handle create_subset(Handle parent, std::span<const int> members, int tag);
-
-// A communicator that the constructor creates with MPI_Comm_split and the destructor frees.
-class OwnedComm {
- public:
-  // Collective over `parent`. With the color `constants.undefined`, this rank gets no communicator.
-  OwnedComm(Handle parent, int color, int key);
-  OwnedComm(const OwnedComm&) = delete;
-  ~OwnedComm();
-  Handle get() const { return comm_; }
-
- private:
-  Handle comm_;
-  bool member_;
-};
 
 }  // namespace mpijax::mpi

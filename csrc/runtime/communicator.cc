@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/settings.h"
 #include "journal/wait.h"
 #include "mpi/api.h"
@@ -40,10 +41,11 @@ TransportPtr choose_route(Group group, const std::vector<int>& nodes) {
 
 Communicator::Communicator(std::int64_t id, mpi::Handle comm, Membership membership)
     : id(id),
-      group{comm, membership.rank, static_cast<int>(membership.nodes.size())},
+      group{comm, membership.rank, static_cast<int>(membership.nodes.size()), &traffic_},
       message_comm(comm),
       membership(std::move(membership)),
-      desync(this->membership.identity, this->membership.world_ranks, group.rank) {}
+      desync(this->membership.identity, this->membership.is_borrowed, this->membership.world_ranks,
+             group.rank) {}
 
 Transport& Communicator::route() {
   if (!route_) {
@@ -107,7 +109,7 @@ Transport& Communicator::run(Collective c) {
   c.call = &call;
   journal::state.bytes.store(std::max(c.in_rows, c.out_rows) * c.row_bytes(),
                              std::memory_order_relaxed);
-  return run_in_sequence([&]() -> Transport& {
+  Transport& used = run_in_sequence([&]() -> Transport& {
     profile::Measurement* const measurement = profile::Measurement::current;
     if (measurement && !measurement->barrier && profile_sync_.are_enabled(membership.world_ranks))
       measure_wait(call, *measurement);
@@ -121,14 +123,22 @@ Transport& Communicator::run(Collective c) {
     route().run(c);
     return *route_;
   });
+  // Agreeing blocks inside MPI, so it comes after the call has shown that all ranks are here.
+  if (desync.is_provisional()) desync.agree_on_identity(group.comm);
+  return used;
 }
 
 // This function must not wait for other ranks, so it neither chooses a route nor uses shared
 // memory. It always compares the calls, because a concurrent comparison adds no wait.
 WorkPtr Communicator::start(const Collective& c) {
-  if (route_ && route_->kind() == TransportKind::kTwoLevel) return start_checked(*route_, c, group);
-  if (!request_route_) request_route_ = accumulating(make_packed_mpi(group), group.size);
-  return start_checked(*request_route_, c, group);
+  // MPI matches non-blocking collectives only with each other, so the comparison must also cover
+  // the call's position among the blocking collectives.
+  const std::uint64_t history = combine_hashes(peer_calls_digest_, desync.position());
+  add_to_peer_digest(*c.call);
+  const bool has_two_levels = route_ && route_->kind() == TransportKind::kTwoLevel;
+  if (!has_two_levels && !request_route_)
+    request_route_ = accumulating(make_packed_mpi(group), group.size);
+  return start_checked(has_two_levels ? *route_ : *request_route_, c, group, history);
 }
 
 void Communicator::create_from(const Communicator& parent) {
@@ -144,7 +154,16 @@ void Communicator::create_from(const Communicator& parent) {
   group.comm = mpi::create_subset(parent.group.comm, membership.world_ranks, tag);
 }
 
-void Communicator::forget_route() {
+std::uint64_t Communicator::route_balance() const {
+  std::uint64_t balance = 0;
+  for (const auto& [_, traffic] : traffic_.children)
+    balance += traffic->collective_balance + traffic->message_balance;
+  return balance % mpi::Traffic::kModulus;
+}
+
+void Communicator::forget_route(bool may_hold_strays) {
+  for (const auto& [_, traffic] : traffic_.children) traffic->must_leak |= may_hold_strays;
+  traffic_.children.clear();
   // After a failure, other ranks may never join an orderly shutdown of the GPU transports.
   if (gpu_routes_ && (desync.needs_recovery() || desync.is_recovering()))
     gpu_routes_->abort_on_close();
@@ -157,14 +176,20 @@ void Communicator::checked_barrier(const Call& call) {
   guard(call, [&] { run({.kind = Kind::kBarrier, .call = &call}); });
 }
 
-void Communicator::restart(mpi::Handle fresh) {
-  forget_route();
+bool Communicator::restart(mpi::Handle fresh) {
+  mpi::discard_messages({message_comm, group.rank, group.size});
+  const bool has_strays = mpi::find_strays(group, fresh);
+  if (!has_strays) complete_comparison(group, fresh);
+  forget_route(false);
   request_route_.reset();
+  traffic_.reset();
   peer_calls_digest_ = 0;
-  group.comm = fresh;
+  if (has_strays || group.comm == message_comm) group.comm = fresh;
+  if (desync.is_provisional()) desync.agree_on_identity(fresh);
   std::int64_t sequence_number[] = {static_cast<std::int64_t>(desync.sequence.add(0))};
   mpi::maximise(fresh, sequence_number);
   desync.restart(sequence_number[0]);
+  return has_strays;
 }
 
 void Communicator::throw_unusable() const {

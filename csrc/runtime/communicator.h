@@ -13,6 +13,7 @@
 #include "journal/journal.h"
 #include "journal/names.h"
 #include "journal/profile.h"
+#include "mpi/traffic.h"
 #include "transport/halos.h"
 #include "transport/transports.h"
 
@@ -25,7 +26,8 @@ struct Membership {
   std::vector<int> nodes;  // The node of each rank; -1 for a process outside this job's world.
   // A hash of this rank and the members, which each call compares with its program's copy.
   std::int64_t layout;
-  std::int64_t identity;  // The same on all members; see DesyncDetector.
+  std::int64_t identity;     // The same on all members; see DesyncDetector.
+  bool is_borrowed = false;  // The identity is then provisional.
 };
 
 // A Communicator chooses the transports for a group of ranks, runs collectives on them, and records
@@ -42,10 +44,10 @@ struct Membership {
 class Communicator {
  public:
   Communicator(std::int64_t id, mpi::Handle comm, Membership membership);
-  ~Communicator() { forget_route(); }
+  ~Communicator() { close(); }
 
   const std::int64_t id;
-  Group group;  // Carries the collectives. `restart` replaces its MPI communicator.
+  Group group;  // Carries the collectives. `restart` may replace its MPI communicator.
   // Carries point-to-point messages. mpi4py may share it, so a recovery does not replace it.
   const mpi::Handle message_comm;
   const Membership membership;
@@ -72,8 +74,14 @@ class Communicator {
   // which is wrong if shared memory turns out to be unavailable.
   TransportKind route_kind() const;
   std::string route_name() const { return transport_name(route_kind()); }
-  // Frees the route, the GPU transports and the halo buffers. The next call recreates them.
-  void forget_route();
+  // Frees the route, the GPU transports and the halo buffers. The next call recreates them. Their
+  // MPI communicators are leaked if they `may_hold_strays`; see mpi/traffic.h.
+  void forget_route(bool may_hold_strays);
+  // Frees the route before this communicator is freed, without asking the other ranks about strays.
+  void close() { forget_route(desync.needs_recovery()); }
+  // Returns a number whose sum over the ranks is a multiple of mpi::Traffic::kModulus if the MPI
+  // communicators that `forget_route` frees hold no stray messages.
+  std::uint64_t route_balance() const;
 
   // Runs a collective, and returns the transport that ran it. If the collective has no `device`,
   // its leaves are host memory of the caller.
@@ -100,9 +108,12 @@ class Communicator {
     }
   }
 
-  // Makes the communicator usable again after a failure. This call is collective. Later collectives
-  // use `fresh`, because failed collectives may have left messages behind.
-  void restart(mpi::Handle fresh);
+  // Makes the communicator usable again after a failure, and returns whether the MPI communicator
+  // of its collectives holds stray messages. This call is collective over `fresh`, an unused
+  // communicator of the same ranks, and no rank may have a pending request. Later collectives use
+  // `fresh` if there are stray messages, or if they have so far shared `message_comm` with mpi4py,
+  // whose calls mpijax cannot count.
+  bool restart(mpi::Handle fresh);
 
   // Runs a barrier for Python. Like any collective, it compares `call` between the ranks and
   // chooses the route on first use.
@@ -114,9 +125,9 @@ class Communicator {
   template <class Body>
   decltype(auto) run_in_sequence(Body body);
 
-  // Adds a shift or a halo exchange to a digest that becomes part of every later signature. Only a
-  // rank's peers see such a call, so the next collective is where a rank that made different calls
-  // is detected.
+  // Adds a shift, a halo exchange or a non-blocking collective to a digest that becomes part of
+  // every later signature. Such a call does not wait for all ranks, so the next collective is where
+  // a rank that made different calls is detected.
   void add_to_peer_digest(const Call& call) {
     peer_calls_digest_ = 31 * peer_calls_digest_ + call.signature;
   }
@@ -125,6 +136,7 @@ class Communicator {
   void measure_wait(const Call& call, profile::Measurement& measurement);
   profile::ProfileBarriers profile_sync_;
 
+  mpi::Traffic traffic_;
   // `request_route_` runs the non-blocking collectives, unless the route has two levels.
   TransportPtr route_, request_route_;
   std::unique_ptr<gpu::Routes> gpu_routes_;

@@ -26,7 +26,7 @@ std::int64_t add(mpi::Handle comm, Membership membership) {
 void remove(std::int64_t id) {
   // Free the route first. Freeing it calls MPI, which must not happen under the lock, nor on the
   // watchdog's thread if that holds the last reference.
-  find(id)->forget_route();
+  find(id)->close();
   const std::lock_guard lock(mutex);
   communicators.erase(id);
 }

@@ -30,14 +30,16 @@ bool test_all(std::list<Transfer>& transfers) {
 
 }  // namespace
 
-Exchange::Exchange(Group group, const std::vector<int>& nodes) : comm_(group.comm, 0, group.rank) {
+Exchange::Exchange(Group group, const std::vector<int>& nodes)
+    : comm_(group, 0, group.rank, group.rank, group.size) {
   for (int rank = 0; rank < group.size; ++rank) {
     const bool is_local = nodes[rank] == nodes[group.rank];
     local_ranks_.push_back(is_local ? static_cast<int>(group_ranks_.size()) : kNoRank);
     if (is_local) group_ranks_.push_back(rank);
   }
-  const mpi::OwnedComm comm(group.comm, nodes[group.rank], group.rank);
-  const Group node{comm.get(), local_ranks_[group.rank], static_cast<int>(group_ranks_.size())};
+  const mpi::OwnedComm comm(group, nodes[group.rank], group.rank, local_ranks_[group.rank],
+                            static_cast<int>(group_ranks_.size()));
+  const Group& node = comm.group();
   if (node.size > 1) segment_ = shm::Segment::share(node, shm::Mailboxes::kBytesPerRank);
   if (!segment_) return;
   segment_->close_file();
@@ -55,18 +57,20 @@ TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receive
     const int local_rank = mailboxes_->holder();
     return local_rank < 0 ? message.peer : group_ranks_[local_rank];
   };
+  const Group& group = comm_.group();
   std::list<Transfer> incoming, outgoing;
   for (Message& message : receives) {
     // A polled receive is faster, but only one can be active at a time.
     const auto mode = receives.size() == 1 ? Transfer::kPolledReceive : Transfer::kReceive;
     if (!uses_mailbox(message))
-      incoming.emplace_back(mode, comm_.get(), std::span(&message.span, 1),
+      incoming.emplace_back(mode, group.comm, std::span(&message.span, 1),
                             mpi::Envelope{message.peer, 0, 0});
   }
   for (Message& message : sends) {
-    if (!uses_mailbox(message))
-      outgoing.emplace_back(Transfer::kSend, comm_.get(), std::span(&message.span, 1),
-                            mpi::Envelope{message.peer, 0, 0});
+    if (uses_mailbox(message)) continue;
+    ++group.traffic->message_balance;
+    outgoing.emplace_back(Transfer::kSend, group.comm, std::span(&message.span, 1),
+                          mpi::Envelope{message.peer, 0, 0});
   }
   const bool uses_mpi = !incoming.empty() || !outgoing.empty();
   const auto reason = uses_mpi ? Wait::kForMessage : Wait::kForMemory;
@@ -91,6 +95,9 @@ TransportKind Exchange::run(std::span<Message> sends, std::span<Message> receive
     // After any progress, restart the wait so that it spins again instead of sleeping.
     moved ? void(wait.emplace(reason)) : wait->pause();
   }
+  // If the wait throws, no receive is counted. A recovery then looks for messages, and may find
+  // none.
+  if (!incoming.empty()) group.traffic->message_balance -= std::ssize(incoming);
   try {
     for (const Transfer& transfer : incoming) transfer.checked();
   } catch (const RecoverableError&) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/group.h"
-#include "mpi/api.h"
+#include "mpi/traffic.h"
 #include "shm/mailboxes.h"
 #include "shm/segment.h"
 #include "transport/transport.h"

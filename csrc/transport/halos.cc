@@ -2,6 +2,7 @@
 #include "transport/halos.h"
 
 #include "base/collective.h"
+#include "base/hash.h"
 
 namespace mpijax {
 namespace {
@@ -23,6 +24,12 @@ class Face {
     std::size_t bytes = field_.cell_bytes;
     for (std::size_t i = 0; i < axes_.size(); ++i) bytes *= range(i).count;
     return bytes;
+  }
+
+  // Returns a hash of `seed` and the face's shape.
+  std::uint64_t hash_shape(std::uint64_t seed) const {
+    for (std::size_t i = 0; i < axes_.size(); ++i) seed = combine_hashes(seed, range(i).count);
+    return seed;
   }
 
   void pack(const Device& device, std::byte* to) const {
@@ -115,9 +122,17 @@ Halos::Traffic Halos::run(const HaloCall& c) {
 void Halos::run_axis(const HaloCall& c, std::size_t axis) {
   const HaloAxis& along = c.axes[axis];
   if (along.width == 0) return;
-  std::size_t face_bytes = 0;
-  for (const Field& field : c.fields)
-    face_bytes += round_up(Face(field, c.axes, axis, kBelow, kEdge).bytes(), kAlignment);
+  // The message across each side ends with a label, which is a hash of the call and of the faces'
+  // shapes. The size of a message does not tell those shapes, and the call's signature leaves them
+  // out, because they need to agree only between neighbours.
+  std::uint64_t label = c.call.signature;
+  std::size_t data_bytes = 0;
+  for (const Field& field : c.fields) {
+    const Face face(field, c.axes, axis, kBelow, kEdge);
+    data_bytes = round_up(data_bytes, kAlignment) + face.bytes();
+    label = face.hash_shape(label);
+  }
+  const std::size_t face_bytes = round_up(data_bytes + sizeof label, kAlignment);
   grow(outgoing_, 2 * face_bytes);
   grow(incoming_, 2 * face_bytes);
 
@@ -140,7 +155,21 @@ void Halos::run_axis(const HaloCall& c, std::size_t axis) {
                   if (c.is_adjoint) face.zero(c.device);
                 });
   c.device.finish_copies();
+  for (const int side : {kBelow, kAbove})
+    std::memcpy(outgoing_.data() + (side + 1) * face_bytes - sizeof label, &label, sizeof label);
   exchange_faces(c, along, face_bytes);
+  for (const int side : {kBelow, kAbove}) {
+    const int neighbour = along.neighbours[side];
+    if (neighbour == kNoRank) continue;
+    if (neighbour != rank_) traffic_.bytes_sent += round_up(data_bytes, kAlignment);
+    if (std::memcmp(incoming_.data() + (2 - side) * face_bytes - sizeof label, &label,
+                    sizeof label)) {
+      throw Error("mismatch: rank ", neighbour, " made a different call, or its face across axis ",
+                  axis,
+                  " has a different shape. Neighbours must pass the same dtypes and widths, "
+                  "and blocks with the same lengths along their common face.");
+    }
+  }
   for_each_face(c.is_adjoint ? kEdge : kGhost,
                 [&](const Face& face, const Field& field, int side, std::size_t offset) {
                   std::byte* const arrived = incoming_.data() + (1 - side) * face_bytes + offset;
@@ -166,7 +195,6 @@ void Halos::exchange_faces(const HaloCall& c, const HaloAxis& axis, std::size_t 
     if (peer == kNoRank) return;
     sends[count] = {peer, {outgoing_.data() + sent_at, bytes}, c.call.signature};
     receives[count++] = {peer, {incoming_.data() + received_at, bytes}, c.call.signature};
-    traffic_.bytes_sent += bytes;
   };
   if (below == above) {
     // Exchange allows one message per peer, so both faces travel together.

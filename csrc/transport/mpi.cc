@@ -7,6 +7,7 @@
 #include "mpi/message.h"
 #include "mpi/pending.h"
 #include "mpi/reduction.h"
+#include "mpi/traffic.h"
 #include "transport/transports.h"
 
 namespace mpijax {
@@ -100,15 +101,35 @@ class MpiWork : public Work {
 class MpiTransport : public Transport {
  public:
   MpiTransport(Group group, Memory memory)
-      : comm_(group.comm), rank_(group.rank), size_(group.size), memory_(memory) {}
+      : group_(group), comm_(group.comm), rank_(group.rank), size_(group.size), memory_(memory) {}
 
   TransportKind kind() const override { return TransportKind::kMpi; }
 
   void run(const Collective& c) override {
-    if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);
     // Creating the reversed communicator is collective. Do it in the first shift, even an empty
     // shift, so that no later shift waits for all ranks.
-    if (c.kind == Kind::kShift) reversed();
+    const bool is_reversed = c.kind == Kind::kShift || (c.kind == Kind::kScan && c.reverse);
+    const Group& used = is_reversed ? reversed() : group_;
+    used.traffic->count_collective(used, c.call->signature);
+    try {
+      run_leaves(c);
+    } catch (...) {
+      // This rank has done only a part of the collective, so upset the balance.
+      ++used.traffic->collective_balance;
+      throw;
+    }
+  }
+
+  WorkPtr start(const Collective& c) override {
+    if (c.kind != Kind::kAllreduce && c.kind != Kind::kReduce && c.kind != Kind::kBcast)
+      return Transport::start(c);
+    group_.traffic->count_collective(group_, c.call->signature);
+    return std::make_unique<MpiWork>(c, comm_, rank_);
+  }
+
+ private:
+  void run_leaves(const Collective& c) {
+    if (c.kind == Kind::kBarrier) return mpi::Barrier(comm_);
     for (const Leaf& leaf : c.leaves) {
       if (leaf.row_bytes == 0 || c.longest == 0) continue;
       if (c.kind == Kind::kReduceScatter) {
@@ -129,13 +150,6 @@ class MpiTransport : public Transport {
     }
   }
 
-  WorkPtr start(const Collective& c) override {
-    if (c.kind != Kind::kAllreduce && c.kind != Kind::kReduce && c.kind != Kind::kBcast)
-      return Transport::start(c);
-    return std::make_unique<MpiWork>(c, comm_, rank_);
-  }
-
- private:
   // Returns whether an int can address one block of this size from every rank.
   bool fits(std::size_t bytes) const { return bytes <= settings.count_limit / size_; }
 
@@ -148,7 +162,7 @@ class MpiTransport : public Transport {
                        r.type, r.op, comm_);
       } else if (c.kind == Kind::kScan) {
         (c.exclusive ? mpi::Exscan : mpi::Scan)(constants.in_place, data, count, r.type, r.op,
-                                                c.reverse ? reversed() : comm_);
+                                                c.reverse ? reversed().comm : comm_);
       } else if (rank_ == c.root) {
         mpi::Reduce(constants.in_place, data, count, r.type, r.op, c.root, comm_);
       } else {
@@ -203,7 +217,7 @@ class MpiTransport : public Transport {
       const auto count = static_cast<int>(std::min(settings.count_limit, bytes - done));
       mpi::Status status;
       mpi::Sendrecv(leaf.in + done, count, constants.byte, peer(c.dest), 0, leaf.out + done, count,
-                    constants.byte, peer(c.source), 0, reversed(), &status);
+                    constants.byte, peer(c.source), 0, reversed().comm, &status);
     }
   }
 
@@ -256,11 +270,12 @@ class MpiTransport : public Transport {
 
   // Returns a private communicator with the ranks in reverse order, for reverse scans and for
   // shifts. The first call is collective.
-  mpi::Handle reversed() {
-    if (!reversed_) reversed_.emplace(comm_, 0, size_ - rank_);
-    return reversed_->get();
+  const Group& reversed() {
+    if (!reversed_) reversed_.emplace(group_, 0, size_ - rank_, size_ - 1 - rank_, size_);
+    return reversed_->group();
   }
 
+  Group group_;
   mpi::Handle comm_;
   int rank_, size_;
   Memory memory_;

@@ -37,8 +37,15 @@ TransportPtr accumulating(TransportPtr inner, int size);
 // per blocking call.
 TransportPtr checked(TransportPtr inner, Group group);
 
-// Starts a collective on `transport`, and checks concurrently that all ranks make the same call.
-WorkPtr start_checked(Transport& transport, const Collective& collective, Group group);
+// Completes a check of the `checked` wrapper that only some ranks have entered, so that the group's
+// MPI communicator can be used again. The ranks must have made the same calls apart from that
+// check. Collective over `fresh`, an unused communicator of the same ranks.
+void complete_comparison(Group group, mpi::Handle fresh);
+
+// Starts a collective on `transport`, and checks concurrently that all ranks make the same call and
+// pass the same `history`, which stands for their earlier calls.
+WorkPtr start_checked(Transport& transport, const Collective& collective, Group group,
+                      std::uint64_t history);
 
 // Wraps `inner` with two fast paths: a shift waits only for its two peers, and large blocks within
 // a node go through MPI, which copies them only once. `nodes` must outlive the result.

@@ -7,6 +7,7 @@
 
 #include "base/buffer.h"
 #include "mpi/api.h"
+#include "mpi/traffic.h"
 #include "transport/stages.h"
 #include "transport/transports.h"
 
@@ -57,7 +58,7 @@ std::vector<Leaf> as_single_rows(std::span<const Leaf> leaves, std::size_t rows)
 // up an MPI communicator, and MPI libraries allow only a limited number.
 struct Level {
   Level(Group group, int color, int rank, std::size_t size)
-      : comm(group.comm, color, group.rank), members{comm.get(), rank, static_cast<int>(size)} {}
+      : comm(group, color, group.rank, rank, static_cast<int>(size)), members(comm.group()) {}
 
   static Level within(Group group, const Placement& placement) {
     return {group, placement.own_node, placement.local_rank_of[group.rank],

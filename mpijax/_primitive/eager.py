@@ -4,7 +4,6 @@ An eager call is a call outside all JAX transformations. It runs as one compiled
 cached for each communicator and has finished when the call returns.
 """
 
-import contextlib
 import contextvars
 import functools
 import inspect
@@ -16,10 +15,11 @@ import jax
 from .. import _native
 from .._arrays import float0, leaves
 from .._arrays.leaves import NUMPY
-from .._jax.private import CallEffect, is_eager
+from .._jax.private import is_eager
 from .._platform import call_sites
 from .._runtime import profiler, queue
-from .._runtime.communicator import Comm, CommLike, resolve
+from .._runtime.communicator import Comm, resolve
+from . import rejections
 from .fast_dispatch import dispatch, hide_effect
 from .modes import strict_modes_off
 
@@ -114,24 +114,11 @@ def _is_hashable(*values: Any) -> bool:
     return True
 
 
-def _report_rejected_call(name: str, comm: CommLike, error: Exception) -> None:
-    """Tells the other ranks that this rank has skipped a collective, because the function raised.
-
-    An error while a program is being staged out skips no call, since nothing runs yet. But under
-    plain ``grad`` or ``vmap``, calls run at once. Only staging turns a new constant into a tracer.
-    """
-    # If `comm` itself is invalid, there is nobody to tell.
-    with contextlib.suppress(RuntimeError, TypeError, ValueError), strict_modes_off():
-        # This comes first because it raises in a forked process, where JAX cannot compute.
-        call = CallEffect(resolve(comm)._id, name.lstrip("_"))
-        if is_eager() or not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
-            queue.report_rejected_call(call, error)
-
-
 def collective(function: Function) -> Function:
-    """Decorates a collective that checks its arguments before it calls a ``public`` function.
+    """Decorates a collective, so that any error in it tells the other ranks of a skipped call.
 
-    If the function raises, the other ranks are told that this rank has skipped a call.
+    ``rejections.cover`` does the same for all exported functions, but it ignores the errors of a
+    function that the user has passed in.
     """
 
     @functools.wraps(function)
@@ -139,10 +126,10 @@ def collective(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            _report_rejected_call(function.__name__, kwargs.get("comm"), error)
+            rejections.report(function.__name__, args, kwargs, error)
             raise
 
-    return cast(Function, call)
+    return rejections.mark(cast(Function, call))
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -191,9 +178,9 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
                 return run(args, kwargs) if is_eager() else _trace(function, args, kwargs)
             except Exception as error:
                 if is_collective:
-                    _report_rejected_call(function.__name__, kwargs.get("comm"), error)
+                    rejections.report(function.__name__, args, kwargs, error)
                 raise
 
-        return cast(Function, call)
+        return cast(Function, rejections.mark(call) if is_collective else call)
 
     return decorate

@@ -36,6 +36,15 @@ def under_watchdog(what: str, blocking: Callable[[], T]) -> T:
     return results[0]
 
 
+def create_under_watchdog(what: str, create: Callable[[], T]) -> T:
+    """Like ``under_watchdog``, for a call that creates MPI communicators, which may run out."""
+    try:
+        return under_watchdog(what, create)
+    except MPI.Exception as error:
+        advice = _native.communicator_advice()
+        raise RuntimeError(f"mpijax: {what} failed. {advice} MPI's error was: {error}") from None
+
+
 @jax.tree_util.register_static
 class Comm:
     """A communicator: an ordered group of ranks that make collective calls together.
@@ -86,7 +95,7 @@ class Comm:
         parent = as_mpi4py(mpi4py_comm)
         if known := _by_handle.get(handle(parent)):
             parent = known._collectives
-        self._adopt(under_watchdog("Comm()", parent.Dup), None)
+        self._adopt(create_under_watchdog("Comm()", parent.Dup), None)
 
     def _register(self, mpi: MPI.Intracomm, is_borrowed: bool = False) -> Self:
         """Initializes this object for ``mpi`` and registers it, without any communication.
@@ -106,10 +115,12 @@ class Comm:
         self._programs: dict[Any, Any] = {}  # This caches the compiled programs of eager calls.
         # The MPI communicator that carries collectives. recover() replaces it with a new duplicate.
         self._collectives = mpi
+        # Whether a recovery has found that `mpi` holds stray messages of collectives.
+        self._has_strays = False
         self._is_borrowed = is_borrowed
-        self._identity = _next_identity(self._members, mpi.Get_name() if is_borrowed else None)
+        identity = _new_identity(self._members, mpi.Get_name() if is_borrowed else None)
         self._id = _native.add_communicator(
-            handle(mpi), self.rank, self._members, nodes, self._layout, self._identity
+            handle(mpi), self.rank, self._members, nodes, self._layout, identity, is_borrowed
         )
         self.name = "world" if self is _world else f"communicator {self._id}"
         self._handle = handle(mpi)
@@ -156,7 +167,7 @@ class Comm:
             raise TypeError(f"mpijax: name must be a string or None, not {name!r}")
         self._checked_barrier(what)
         chosen = MPI.UNDEFINED if color is None else color
-        mpi = under_watchdog(what, lambda: self._collectives.Split(chosen, key))
+        mpi = create_under_watchdog(what, lambda: self._collectives.Split(chosen, key))
         return None if color is None else Comm.__new__(Comm)._adopt(MPI.Intracomm(mpi), name)
 
     def dup(self, name: str | None = None) -> Comm:
@@ -300,7 +311,7 @@ class Comm:
         _wait_outside_trace("free()")
         if pending := _native.outstanding_requests(self._id):
             raise RuntimeError(f"mpijax: wait for {pending[0]} before freeing its communicator")
-        if self._was_recovered() or _native.needs_recovery(self._id):
+        if self._has_strays or _native.needs_recovery(self._id):
             # The MPI communicator may hold stray messages, so it is leaked on purpose. If it were
             # freed, MPI would reuse its context and deliver the messages to a later communicator.
             self._release()
@@ -343,14 +354,16 @@ else:  # Evaluating MPI.Intracomm would import mpi4py.MPI, which starts MPI.
     CommLike = Any
 
 
-def _next_identity(members: list[int], borrowed_name: str | None) -> int:
+def _new_identity(members: list[int], borrowed_name: str | None) -> int:
     """Returns a 64-bit number that identifies a new communicator on all its ranks.
 
     The number is a hash of the members and of how many such communicators this rank has created. It
-    needs no communication, because the members create their communicators in the same order.
+    needs no communication, because the members create their communicators in the same order. They
+    may borrow communicators in any order, so those are told apart later; see csrc/health/desync.h.
     """
     kind = repr((members, borrowed_name))
-    _creation_counts[kind] += 1
+    if borrowed_name is None:
+        _creation_counts[kind] += 1
     return stable_hash(f"{kind} {_creation_counts[kind]}")
 
 
@@ -551,8 +564,11 @@ def change_setting(name: str, value: Any) -> None:
         config._store(name, value)
         return
     _world._checked_barrier(what)
-    config._store(name, agree(under_watchdog(what, lambda: _world._collectives.allgather(value))))
-    _native.forget_routes()
+    own = (value, _native.routes_balance())
+    everyone = under_watchdog(what, lambda: _world._collectives.allgather(own))
+    values, balances = zip(*everyone, strict=True)
+    config._store(name, agree(list(values)))
+    _native.forget_routes(sum(balances) % 2**64)
     if name == "strict" or (cuda.job.has_nccl and name in ("gpu_transport", "check")):
         # These settings change how calls are lowered, so the compiled programs are out of date.
         jax.clear_caches()

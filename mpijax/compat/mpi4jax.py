@@ -21,7 +21,8 @@ from .._arrays.leaves import check_integers_fit
 from .._ops import operators
 from .._ops import reduce as reducing
 from .._ops.envelopes import ANY_SOURCE, ANY_TAG, Status
-from .._primitive.eager import collective, public
+from .._primitive import rejections
+from .._primitive.eager import public
 from .._primitive.operation import Operation, plan_for
 from ..comm import CommLike, resolve
 from ..config import config, parse
@@ -97,7 +98,6 @@ def _allreduce_sum(x: Array, *, comm: CommLike) -> Array:
     return reducing.reduce_with(_sum, plan_for("allreduce", comm, reducing.Reduction()), x, "sum")
 
 
-@collective
 def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Reduces ``x`` elementwise over all ranks. As in mpi4jax, a sum transposes to the identity.
 
@@ -119,7 +119,6 @@ def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOK
     return collectives.allreduce(_array(x), op, comm=comm)
 
 
-@collective
 def allgather(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Gathers every rank's ``x`` on every rank.
 
@@ -138,7 +137,6 @@ def allgather(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array
     return collectives.allgather(_array(x), comm=comm)
 
 
-@collective
 def alltoall(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Sends row ``i`` of ``x`` to rank ``i``.
 
@@ -157,7 +155,6 @@ def alltoall(x: Any, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     return collectives.alltoall(_array(x), comm=comm)
 
 
-@collective
 def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
     """Waits until all ranks have reached this call.
 
@@ -172,7 +169,6 @@ def barrier(*, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
     collectives.barrier(comm=comm)
 
 
-@collective
 def bcast(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Broadcasts the root's ``x`` to every rank.
 
@@ -192,7 +188,6 @@ def bcast(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -
     return collectives.bcast(_array(x), root, comm=comm)
 
 
-@collective
 def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Gathers every rank's ``x`` on the root.
 
@@ -213,7 +208,6 @@ def gather(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) 
     return rows if resolve(comm).rank == root else x
 
 
-@collective
 def reduce(
     x: Any, op: MPI.Op, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN
 ) -> Array:
@@ -237,7 +231,6 @@ def reduce(
     return total if resolve(comm).rank == root else x
 
 
-@collective
 def scan(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Computes an inclusive prefix reduction over the ranks.
 
@@ -257,7 +250,6 @@ def scan(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -
     return collectives.scan(_array(x), _operator(op), comm=comm)
 
 
-@collective
 def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:
     """Sends row ``i`` of the root's ``x`` to rank ``i``.
 
@@ -438,6 +430,8 @@ def _environment_flag(name: str) -> bool | None:
     """Reads a boolean environment variable, or returns None if it is unset or empty."""
     return parse("log", os.environ[name], name) if os.environ.get(name) else None
 
+
+rejections.cover(__name__)
 
 if _environment_flag("MPI4JAX_DEBUG"):
     config.log = True

@@ -4,8 +4,9 @@ import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from harness.jobs import checked, on_ranks, shm
+from harness.jobs import checked, mpi, on_ranks, shm
 from harness.ranks import mpijax, own
 
 X = jax.ShapeDtypeStruct
@@ -86,6 +87,28 @@ def test_mismatches_inside_jit_and_in_requests():
         pytest.raises(RuntimeError, match="mismatch: the ranks started"),
     ):
         mpijax.iallreduce(1.0, own("max", "min"), comm=comm).wait()
+
+
+@on_ranks(shm(2) + mpi(2) + checked(2))
+def test_a_request_that_only_one_rank_starts_is_a_mismatch():
+    with mpijax.world().dup() as comm:
+        with pytest.raises(RuntimeError, match="mismatch"):
+            if comm.rank == 0:
+                mpijax.iallreduce(111.0, comm=comm)
+            mpijax.allreduce(1.0, comm=comm)
+            mpijax.iallreduce(1.0, comm=comm).wait()
+        mpijax.recover()
+        assert mpijax.iallreduce(1.0, comm=comm).wait() == 2
+
+
+@on_ranks(shm(2) + mpi(2))
+@pytest.mark.parametrize("faces", [((3,), (4,)), ((2, 3), (3, 2))])
+def test_faces_of_different_shapes_are_a_mismatch(faces):
+    face = own(*faces)
+    with mpijax.Grid((2, *[1] * len(face))) as grid:
+        with pytest.raises(RuntimeError, match="mismatch"):
+            grid.exchange(np.ones((3, *face), "int8"), (1, *[0] * len(face)))
+        mpijax.recover()
 
 
 @on_ranks(shm(2))
