@@ -1,5 +1,6 @@
 """Solves damped least-squares problems whose rows are split over the ranks."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,14 +12,15 @@ from jax.scipy.linalg import cho_solve
 from .._arrays.leaves import PyTree, as_arrays, label, widened
 from .._arrays.scaling import exponent_of, scaled, weight_exponent
 from .._primitive.eager import public
+from .._primitive.scale_hints import scale_hint
 from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
 from .._summaries.samples import as_real
 from ..collectives import allgather, allreduce, bcast, reduce_scatter
 from ..comm import Comm, CommLike, resolve
 from .dual import solve_dual
-from .krylov import cg
-from .solving import Layout, SolveInfo, solve_hermitian
+from .krylov import cg_cycle
+from .solving import Layout, SolveInfo, solve, solve_hermitian
 from .vectors import adjoint_times, leaves_of, matmul
 
 _METHODS = ("auto", "normal", "dual", "cg")
@@ -80,11 +82,12 @@ def _solve_normal(a: Array, b: Array, damping: Array, comm: Comm) -> Array:
 
 
 def _solve_by_cg(
-    a: Array, b: Array, damping: Array, tol: Any, maxiter: Any, comm: Comm
+    a: Array, b: Array, damping: Array, tol: Any, maxiter: Any, must_converge: bool, comm: Comm
 ) -> tuple[Array, SolveInfo]:
     """Solves the normal equations by conjugate gradients, without forming AᴴA.
 
-    Each rank holds one part of the solution, and the parts are gathered at the end.
+    Each rank holds one part of the solution, and the parts are gathered at the end. With
+    ``must_converge``, an unconverged solution is NaN.
     """
     columns = a.shape[1]
 
@@ -99,7 +102,16 @@ def _solve_by_cg(
         return back(matmul(a, whole(part))) + damping * part
 
     tol = float(jnp.finfo(a.dtype).eps) ** (2 / 3) if tol is None else tol
-    part, info = cg(operator, back(b), tol=tol, maxiter=maxiter, comm=comm)
+    part, info = solve(
+        functools.partial(cg_cycle, comm),
+        operator,
+        back(b),
+        tol=tol,
+        maxiter=maxiter,
+        comm=comm,
+        is_hermitian=True,
+        must_converge=must_converge,
+    )
     return whole(part), info
 
 
@@ -141,7 +153,8 @@ def lstsq(
     Returns:
         The solution x, the same on all ranks. It has the structure of ``a``, and each leaf has the
         shape of one row. If ``"cg"`` does not converge, x is NaN. With ``return_info``, the result
-        is a pair ``(x, info)``, and x is the last iterate even without convergence.
+        is a pair ``(x, info)``, and x is the best iterate even without convergence. A
+        derivative whose own solve by ``"cg"`` fails is NaN in either case.
 
     Raises:
         ValueError: If the method is unknown, ``b`` is not a vector, or ``a`` lacks a row for each
@@ -170,14 +183,14 @@ def lstsq(
     a, b, layout = _as_matrix(tree, b)
     rows, columns = a.shape
     real = jnp.finfo(a.dtype).dtype
-    damping = as_real(damping, "damping").astype(real)
+    damping = jnp.array(as_real(damping, "damping"), real)
     # A merged ScaledSum has the largest of the ranks' exponents. So merging sums of zero finds the
     # binary exponents of the largest entries of A (or of the damping's root) and of b.
     sizes = (
         jnp.maximum(
             weight_exponent(a, (0, 1)), exponent_of(jnp.sqrt(abs(lax.stop_gradient(damping))))
         ),
-        weight_exponent(b, (0,)),
+        scale_hint(weight_exponent(b, (0,))),
     )
     total, largest = merge(
         "lstsq",
@@ -200,7 +213,7 @@ def lstsq(
     solvers = {
         "normal": lambda: direct(_solve_normal(a, b, damping, comm)),
         "dual": lambda: direct(solve_dual(a, b, damping, total, comm)),
-        "cg": lambda: _solve_by_cg(a, b, damping, tol, maxiter, comm),
+        "cg": lambda: _solve_by_cg(a, b, damping, tol, maxiter, not return_info, comm),
     }
     if method == "auto":
         tall = "normal" if columns <= _MAX_NORMAL_COLUMNS else "cg"
@@ -209,7 +222,7 @@ def lstsq(
         x, info = solvers[method]()
     solution = scaled(x, b_exponent - a_exponent)
     if not return_info:
-        return layout.unflatten(solution * jnp.where(info.converged, 1, jnp.nan).astype(real))
+        return layout.unflatten(solution)
     remainder = allreduce(adjoint_times(a, b - matmul(a, x)), comm=comm) - damping * x
     residual = scaled(jnp.linalg.norm(lax.stop_gradient(remainder)), a_exponent + b_exponent)
     return layout.unflatten(solution), info._replace(residual=residual)

@@ -1,7 +1,8 @@
-"""The code that the solvers share: flat vectors, restarts, ``SolveInfo`` and derivatives."""
+"""The code that the solvers share: arguments, flat vectors, ``SolveInfo`` and derivatives."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,22 @@ from jax import Array, lax
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.modes import strict_modes_off
 from .._summaries.merging import merge
+from .._summaries.records import Total
 from .._summaries.samples import as_real
-from ..collectives import allreduce
 from ..comm import Comm
+from .nullspaces import Basis, orthonormalise, project
+from .restarts import (
+    Cycle,
+    FlatOperator,
+    System,
+    is_limited_by_rounding,
+    rounding_level,
+    run_cycles,
+)
 from .vectors import check_same_shapes, leaves_of, norm
 
 Operator = Callable[[PyTree], PyTree]
-FlatOperator = Callable[[Array], Array]
+Nullspace = str | Sequence[PyTree] | None
 Pieces = list[Array]
 
 # A solver's loop carries up to this many leaves as separate arrays, and more leaves as one flat
@@ -32,8 +42,9 @@ class SolveInfo(NamedTuple):
         converged: Whether the residual reached the tolerance. For the direct methods of ``lstsq``,
             whether the solution is finite.
         iterations: The number of iterations, which is 0 for a direct method.
-        residual: The norm of ``b - operator(x)``, recomputed from the solution. For ``lstsq``, the
-            norm of the residual of the normal equations.
+        residual: The norm of ``b - operator(x)``, recomputed from the solution. With
+            ``nullspace``, the part of ``b`` that no ``x`` can produce is left out. For ``lstsq``,
+            it is the norm of the residual of the normal equations.
     """
 
     converged: Array
@@ -96,79 +107,58 @@ class Layout:
         return lambda v: self.flatten(operator(self.unflatten(v)), f"{argument}'s result")
 
 
-# A cycle runs an iterative method once, from an initial guess of zero. Its arguments are the
-# layout, the operator, the preconditioner, a residual of norm 1, the residual norm to reach, and
-# the work that remains. It returns the correction to the solution, the number of iterations, and
-# the work done. Work is measured in the unit that the method's `maxiter` counts.
-Cycle = Callable[
-    [Layout, FlatOperator, FlatOperator, Array, Array, Array], tuple[Array, Array, Array]
-]
+def _null_vectors(nullspace: Nullspace, b: PyTree, layout: Layout, rhs: Array) -> Array | None:
+    """Returns the vectors that ``nullspace`` describes as the rows of a matrix, or None."""
+    if nullspace is None:
+        return None
+    if isinstance(nullspace, str):
+        if nullspace != "constant":
+            raise ValueError(
+                f'mpijax: nullspace={nullspace!r} must be "constant", or a list of vectors like b'
+            )
+        return jnp.ones((1, len(rhs)), rhs.dtype)
+    is_stacked = hasattr(b, "shape") and getattr(nullspace, "ndim", None) == len(b.shape) + 1
+    if not isinstance(nullspace, Sequence) and not is_stacked:
+        raise TypeError(
+            'mpijax: nullspace must be "constant", or a list of vectors like b; for one vector, '
+            "pass [vector]"
+        )
+    rows = [layout.flatten(v, f"nullspace[{i}]")[None] for i, v in enumerate(nullspace)]
+    return lax.concatenate(rows, 0) if rows else None
 
 
-class _State(NamedTuple):
-    x: Array
-    residual: Array
-    size: Array  # This is the norm of the residual.
-    iterations: Array
+class _Limits(NamedTuple):
+    """When a solve stops. ``budget`` applies to the value, and ``cold_budget`` to a derivative."""
+
+    tol: Array
+    atol: Array
     budget: Array
-    improves: Array
+    cold_budget: Array
+    # This says whether the user asked for a fixed amount of work rather than for a tolerance.
+    is_truncated: Array
 
 
-def _run_cycles(
-    cycle: Callable[..., Any],
-    operator: FlatOperator,
-    b: Array,
-    start: Array | None,
-    limits: tuple[Array, ...],
-    comm: Comm,
-) -> tuple[Array, SolveInfo]:
-    """Repeats ``cycle`` until the solve converges, runs out of work, or stops improving.
-
-    The true residual ``b - operator(x)`` is recomputed after each cycle. The residual that a method
-    updates by its recurrence can fall far below the true one, so it cannot decide convergence.
-    """
-    tol, atol, budget = limits
-    scale = norm(b, comm=comm)
-    target = jnp.maximum(tol * scale, atol).astype(scale.dtype)
-
-    def with_residual(x: Array) -> tuple[Array, Array, Array]:
-        residual = b - operator(x)
-        return x, residual, norm(residual, comm=comm)
-
-    def continues(s: _State) -> Array:
-        return (s.size > target) & (s.budget > 0) & s.improves
-
-    def improve(s: _State) -> _State:
-        unit = s.size.astype(b.dtype)
-        step, iterations, work = cycle(s.residual / unit, target / s.size, s.budget)
-        x, residual, size = with_residual(s.x + unit * step)
-        return _State(x, residual, size, s.iterations + iterations, s.budget - work, size < s.size)
-
-    first = (0 * b, b, scale) if start is None else with_residual(jnp.where(scale != 0, start, 0))
-    end = lax.while_loop(continues, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True)))
-    return end.x, SolveInfo((end.size <= target) & jnp.isfinite(end.size), end.iterations, end.size)
-
-
-def _work_limit(maxiter: Any, entries: int, comm: Comm) -> Array:
-    """Returns ``maxiter`` as an int32. The default is ten times the unknowns on all ranks."""
+def _limits(tol: Any, atol: Any, maxiter: Any, is_cold: bool, entries: int, comm: Comm) -> _Limits:
+    """Returns the limits, and raises on all ranks if the arguments differ between them."""
+    given = [as_real(tol, "tol"), as_real(atol, "atol")]
+    given.append(as_real(-jnp.inf if maxiter is None else maxiter, "maxiter"))
+    values = lax.stop_gradient(jnp.array(given, float))
+    unknowns = merge(
+        "solve", comm, Total(jnp.array(entries, float)), agreed=("tol, atol or maxiter", values)
+    )
+    budget = 10 * unknowns if maxiter is None else jnp.maximum(values[2], 0)
+    is_truncated = (values[0] == 0) & (values[1] == 0) & (is_cold and maxiter is not None)
+    # `maxiter` may suit only this right-hand side and this initial guess, so a derivative also gets
+    # the default amount of work.
+    cold_budget = jnp.where(is_truncated, budget, budget + 10 * unknowns)
     # This is the largest float32 that fits in an int32.
     largest = float(2**31 - 128)
-    given = (
-        10 * allreduce(float(entries), comm=comm)
-        if maxiter is None
-        else as_real(maxiter, "maxiter")
-    )
-    return jnp.minimum(given, largest).astype(jnp.int32)
-
-
-def _check_agreement(limits: tuple[Array, ...], comm: Comm) -> None:
-    """Raises on all ranks if ``tol``, ``atol`` or ``maxiter`` differs between them."""
-    values = jnp.stack([limit.astype(float) for limit in limits])
-    merge("solve", comm, [], agreed=("tol, atol or maxiter", values))
+    budgets = (jnp.minimum(each, largest).astype(jnp.int32) for each in (budget, cold_budget))
+    return _Limits(values[0], values[1], *budgets, is_truncated)
 
 
 def _without_flag(extended: Array) -> Array:
-    """Drops the last entry, which is the flag that ``solve`` appends to each vector."""
+    """Drops the last entry, which is the flag that ``_Solver.solve`` appends to each vector."""
     return lax.slice_in_dim(extended, 0, len(extended) - 1)
 
 
@@ -177,64 +167,165 @@ def _with_flag(body: Array, extended: Array) -> Array:
     return lax.concatenate([body, extended[-1:]], 0)
 
 
+def _transposed(function: FlatOperator) -> FlatOperator:
+    return lambda v: jax.linear_transpose(function, v)(v)[0]
+
+
+def _conjugated(function: FlatOperator) -> FlatOperator:
+    return lambda v: function(v.conj()).conj()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Solver:
+    """An iterative method with its limits, which solves systems on flat vectors differentiably."""
+
+    cycle: Cycle
+    limits: _Limits
+    must_converge: bool
+    comm: Comm
+
+    def _run(
+        self, system: System, b: Array, start: Array | None, is_value: Array, is_valid: Any
+    ) -> tuple[Array, SolveInfo]:
+        """Solves for the value or for a derivative. A derivative whose solve fails is NaN.
+
+        A derivative has no ``SolveInfo`` in which the user could see a failure.
+        """
+        limits = self.limits
+        outcome = run_cycles(
+            self.cycle,
+            system,
+            b,
+            None if start is None else lax.select(is_value, start, jnp.zeros_like(start)),
+            (
+                limits.tol,
+                jnp.where(is_value, limits.atol, 0),
+                jnp.where(is_value, limits.budget, limits.cold_budget),
+            ),
+            self.comm,
+        )
+        is_done = outcome.converged | (limits.is_truncated & (outcome.budget <= 0))
+        is_done |= is_limited_by_rounding(system, outcome, ~is_value & ~is_done, self.comm)
+        converged = jnp.where(is_value, outcome.converged, is_done) & is_valid
+        x = outcome.x * jnp.where(converged | (is_value & (not self.must_converge)), 1, jnp.nan)
+        return x, SolveInfo(converged, outcome.iterations, outcome.size)
+
+    def solve(
+        self,
+        system: System,
+        transposed_precondition: FlatOperator,
+        b: Array,
+        start: Array | None = None,
+        *,
+        is_symmetric: bool = False,
+        is_value: bool = True,
+        is_valid: Any = True,
+    ) -> tuple[Array, SolveInfo]:
+        """Solves the system, and defines the implicit derivatives.
+
+        The derivatives treat the system's null spaces as constants. Without ``is_value``, the solve
+        has the limits of a derivative. If ``is_valid`` is False, all solves count as failed.
+        """
+        left, right = lax.stop_gradient((system.left, system.right))
+        conjugates = jax.tree.map(jnp.conj, (right, left))
+
+        # JAX calls this same function to solve for derivatives, where x0, atol and maxiter must not
+        # apply. To tell the two cases apart, the system has one extra unknown, the flag. Its
+        # right-hand side is a constant, so the flag is 0 for any derivative.
+        def run(precondition: FlatOperator, bases: Any, extended: Any, flagged: Array) -> Any:
+            def operator(v: Array) -> Array:
+                return _without_flag(extended(_with_flag(v, flagged)))
+
+            flat = System(operator, precondition, *bases)
+            x, info = self._run(flat, _without_flag(flagged), start, flagged[-1] != 0, is_valid)
+            return _with_flag(x, flagged), info
+
+        x, info = lax.custom_linear_solve(
+            lambda v: _with_flag(system.operator(_without_flag(v)), v),
+            _with_flag(b, jnp.full(1, is_value, b.dtype)),
+            functools.partial(run, system.precondition, (left, right)),
+            functools.partial(run, transposed_precondition, conjugates),
+            symmetric=is_symmetric,
+            has_aux=True,
+        )
+        return _without_flag(x), info
+
+    def left_nullspace(
+        self, operator: FlatOperator, precondition: FlatOperator, right: Array
+    ) -> tuple[Array, Array]:
+        """Returns a basis of the null space of the operator's adjoint, and whether it was found.
+
+        For each right null vector n, it solves Aᴴz = Aᴴn for a z that is orthogonal to all right
+        null vectors. Then n - z is a left null vector. If a solve fails, n takes its place.
+        """
+        comm, right = self.comm, lax.stop_gradient(right)
+        adjoint = _conjugated(_transposed(operator))
+
+        def within_complement(function: FlatOperator) -> FlatOperator:
+            return lambda v: project(right, function(v), comm)
+
+        system = System(
+            adjoint, within_complement(_conjugated(_transposed(precondition))), right, right
+        )
+
+        def find(n: Array) -> tuple[Array, Array]:
+            image = adjoint(n)
+            # Often n is a left null vector too. Do not spend iterations on the rounding errors in
+            # its image, but keep the image's derivative.
+            fixed = lax.stop_gradient(image)
+            level = rounding_level(lambda v: lax.stop_gradient(adjoint(v)), n, comm)
+            image -= fixed * (norm(fixed, comm=comm) <= level)
+            transposed = _conjugated(within_complement(precondition))
+            z, info = self.solve(system, transposed, image, is_value=False)
+            return lax.select(info.converged, n - z, n), info.converged
+
+        vectors, found = lax.map(find, right)
+        return orthonormalise(vectors, comm), found.all()
+
+
 @strict_modes_off()
 def solve(
-    cycle: Cycle,
+    cycle: Callable[..., Any],
     operator: Operator,
     b: PyTree,
-    x0: PyTree,
+    x0: PyTree = None,
+    *,
     tol: Any,
-    atol: Any,
+    atol: Any = 0.0,
     maxiter: Any,
-    M: Operator | None,
+    M: Operator | None = None,
+    nullspace: Nullspace = None,
     comm: Comm,
     is_hermitian: bool = False,
+    must_converge: bool = False,
 ) -> tuple[PyTree, SolveInfo]:
-    """Solves ``operator(x) = b`` by repeating ``cycle``, and defines the implicit derivatives.
+    """Solves ``operator(x) = b`` by repeating ``cycle``, which takes a ``Layout`` first.
 
-    The other arguments and the result are those of ``cg`` and ``gmres``.
+    With ``must_converge``, an unconverged solution is NaN. The other arguments and the result are
+    those of ``cg`` and ``gmres``.
     """
-    leaves = [*map(widened, leaves_of(b, "b"))]
-    layout = Layout(as_arrays(b, "b"), jnp.result_type(*leaves))
+    b = as_arrays(b, "b")
+    layout = Layout(b, jnp.result_type(*map(widened, leaves_of(b, "b"))))
     rhs = layout.flatten(b, "b")
     start = None if x0 is None else lax.stop_gradient(layout.flatten(x0, "x0"))
     multiply = layout.flat(operator, "operator")
     precondition = (lambda v: v) if M is None else layout.flat(M, "M")
-    tol, atol, budget = lax.stop_gradient(
-        (as_real(tol, "tol"), as_real(atol, "atol"), _work_limit(maxiter, len(rhs), comm))
+    vectors = _null_vectors(nullspace, b, layout, rhs)
+    limits = _limits(tol, atol, maxiter, x0 is None, len(rhs), comm)
+    solver = _Solver(functools.partial(cycle, layout), limits, must_converge, comm)
+
+    right: Basis = None if vectors is None else orthonormalise(vectors, comm)
+    left, is_valid = right, jnp.bool_(True)
+    if right is not None and not is_hermitian:
+        left, is_valid = solver.left_nullspace(multiply, precondition, right)
+    # The solver projects too, but with constant bases. The two projections here add the derivatives
+    # of the null spaces, which may change with the operator.
+    x, info = solver.solve(
+        System(multiply, precondition, left, right),
+        _conjugated(precondition) if is_hermitian else _transposed(precondition),
+        project(left, rhs, comm),
+        start,
+        is_symmetric=is_hermitian and not jnp.iscomplexobj(rhs),
+        is_valid=is_valid,
     )
-    _check_agreement((tol, atol, budget), comm)
-
-    # JAX calls this same function to solve for derivatives, where x0 and atol must not apply. To
-    # tell the two cases apart, the system has one extra unknown, the flag. Its right-hand side is
-    # the constant 1, so the flag is 1 in the solve for the value, and 0 for any derivative.
-    def run(precondition: FlatOperator, extended: Any, right: Array) -> Any:
-        vector, is_value = _without_flag(right), right[-1].real
-
-        def operator(v: Array) -> Array:
-            return _without_flag(extended(_with_flag(v, right)))
-
-        x, info = _run_cycles(
-            functools.partial(cycle, layout, operator, precondition),
-            operator,
-            vector,
-            None if start is None else jnp.where(is_value != 0, start, 0),
-            (tol, atol * is_value, budget),
-            comm,
-        )
-        return _with_flag(x, right), info
-
-    def transposed(v: Array) -> Array:
-        if is_hermitian:
-            return precondition(v.conj()).conj()
-        return jax.linear_transpose(precondition, v)(v)[0]
-
-    x, info = lax.custom_linear_solve(
-        lambda v: _with_flag(multiply(_without_flag(v)), v),
-        _with_flag(rhs, jnp.ones(1, rhs.dtype)),
-        functools.partial(run, precondition),
-        functools.partial(run, transposed),
-        symmetric=is_hermitian and not jnp.iscomplexobj(rhs),
-        has_aux=True,
-    )
-    return layout.unflatten(_without_flag(x)), info
+    return layout.unflatten(project(right, x, comm)), info

@@ -103,6 +103,36 @@ def test_float32_at_any_scale(method):
 
 
 @on_ranks(shm(2))
+@pytest.mark.parametrize("method", METHODS[1:])  # "auto" takes "normal" here
+def test_linear_transpose(method):
+    a, cotangent = random((9, 3)), random((3,), seed=1)
+
+    def solve(b):
+        return mpijax.linalg.lstsq(uneven(a), b, damping=1.0, method=method)
+
+    # The transpose sums the ranks' cotangents, and an inner jit must make no difference.
+    function = jax.jit(solve) if method == "dual" else solve
+    (found,) = jax.linear_transpose(function, uneven(a[:, 0]))(cotangent / mpijax.size())
+    assert_close(found, uneven(a @ np.linalg.solve(a.T @ a + np.eye(3), cotangent)), 1e-4)
+
+
+@on_ranks(shm(2))
+def test_a_derivative_by_cg_is_right_or_nan():
+    a, b = random((3, 5)), random((3,), seed=1)
+
+    @jax.jit
+    def slope(damping):
+        def first(b):
+            options = {"damping": damping, "method": "cg", "maxiter": 2, "return_info": True}
+            return mpijax.linalg.lstsq(uneven(a), b, **options)[0][0]
+
+        return mpijax.grad(first, replicated=False)(uneven(b))
+
+    assert_close(slope(1.0), uneven(a @ np.linalg.inv(a.T @ a + np.eye(5))[0]), 1e-4)
+    assert np.isnan(slope(0.0)).all()
+
+
+@on_ranks(shm(2))
 def test_failures_show_and_bad_arguments_are_named():
     lstsq, a, b = mpijax.linalg.lstsq, uneven(random((30, 9))), uneven(random((30,)))
     assert np.isnan(lstsq(a, b, method="cg", maxiter=2)).all()

@@ -1,0 +1,153 @@
+"""The outer loop of the iterative solvers, which restarts a method and judges its result."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..comm import Comm
+from .nullspaces import Basis, project, project_accurately
+from .vectors import norm
+
+FlatOperator = Callable[[Array], Array]
+
+# A residual of up to this many times its own rounding error is as small as the arithmetic allows.
+_ROUNDING_MARGIN = 10
+# Rounding errors excuse no relative residual above this. With errors that large, the operator is
+# singular to working precision.
+_LARGEST_EXCUSED = 0.05
+
+
+class System(NamedTuple):
+    """A linear system on flat vectors, without its right-hand side.
+
+    Attributes:
+        operator: Multiplies by the matrix.
+        precondition: Multiplies by an approximate inverse.
+        left: The left null space, which right-hand sides and residuals are projected off.
+        right: The right null space, which the solution is projected off.
+    """
+
+    operator: FlatOperator
+    precondition: FlatOperator
+    left: Basis
+    right: Basis
+
+
+# A cycle runs an iterative method once, from an initial guess of zero. Its arguments are the
+# system, a residual of norm 1, the residual norm to reach, and the work that remains. It returns
+# its best correction to the solution, the number of iterations, and the work done. Work is measured
+# in the unit that the method's `maxiter` counts.
+Cycle = Callable[[System, Array, Array, Array], tuple[Array, Array, Array]]
+
+
+class Outcome(NamedTuple):
+    """The result of ``run_cycles``. All fields but ``x`` are the same on all ranks.
+
+    Attributes:
+        x: The iterate with the smallest residual.
+        size: The norm of that iterate's residual.
+        scale: The norm of the right-hand side, after projection.
+        converged: Whether the residual reached the tolerance.
+        iterations: The number of iterations of all cycles.
+        budget: The work that was left unused.
+    """
+
+    x: Array
+    size: Array
+    scale: Array
+    converged: Array
+    iterations: Array
+    budget: Array
+
+
+class _State(NamedTuple):
+    x: Array
+    residual: Array
+    size: Array  # This is the norm of the residual.
+    iterations: Array
+    budget: Array
+    improves: Array
+
+
+def run_cycles(
+    cycle: Cycle,
+    system: System,
+    b: Array,
+    start: Array | None,
+    limits: tuple[Array, Array, Array],
+    comm: Comm,
+) -> Outcome:
+    """Repeats ``cycle`` until the solve converges, runs out of work, or stops improving.
+
+    The true residual ``b - operator(x)`` is recomputed after each cycle. The residual that a method
+    updates by its recurrence can fall far below the true one, so it cannot decide convergence.
+    ``limits`` holds the relative tolerance, the absolute tolerance and the work allowed.
+    """
+    tol, atol, budget = limits
+    b = project_accurately(system.left, b, comm)
+    scale = norm(b, comm=comm)
+    target = jnp.maximum(tol * scale, atol).astype(scale.dtype)
+
+    def with_residual(x: Array) -> tuple[Array, Array, Array]:
+        residual = project(system.left, b - system.operator(x), comm)
+        return x, residual, norm(residual, comm=comm)
+
+    def continues(s: _State) -> Array:
+        return (s.size > target) & (s.budget > 0) & s.improves
+
+    def improve(s: _State) -> _State:
+        unit = s.size.astype(b.dtype)
+        step, iterations, work = cycle(system, s.residual / unit, target / s.size, s.budget)
+        x, residual, size = with_residual(s.x + unit * step)
+        # Discard a cycle that made the residual larger. A NaN is kept, so that it shows.
+        is_worse = size > s.size
+        return _State(
+            lax.select(is_worse, s.x, x),
+            residual,
+            jnp.minimum(size, s.size),
+            s.iterations + iterations,
+            s.budget - work,
+            size < s.size,
+        )
+
+    # Use lax.select on vectors, because jnp.where ignores its condition on a rank without entries.
+    # Under vmap, that rank's vector would then lack the batch axis.
+    if start is None:
+        first = (0 * b, b, scale)
+    else:
+        start = lax.select(scale != 0, start, jnp.zeros_like(start))
+        first = with_residual(project(system.right, start, comm))
+    end = lax.while_loop(continues, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True)))
+    x = project(system.right, end.x, comm) * jnp.where(jnp.isnan(end.size), jnp.nan, 1)
+    converged = (end.size <= target) & jnp.isfinite(end.size)
+    return Outcome(x, end.size, scale, converged, end.iterations, end.budget)
+
+
+def rounding_level(operator: FlatOperator, x: Array, comm: Comm) -> Array:
+    """Returns the norm up to which an error in ``operator(x)`` may be due to rounding.
+
+    A factor that is not a power of two changes nothing in a linear function but its rounding. So
+    the error can be measured without knowing the operator's norm or its internal precision.
+    """
+    # The barrier keeps XLA from moving the factor out of the operator.
+    difference = operator(lax.optimization_barrier(0.7 * x)) - 0.7 * operator(x)
+    return _ROUNDING_MARGIN * norm(difference, comm=comm)
+
+
+def is_limited_by_rounding(system: System, outcome: Outcome, is_needed: Array, comm: Comm) -> Array:
+    """Returns whether the residual is as small as the arithmetic allows.
+
+    The operator is applied only if ``is_needed``. Otherwise the result may be False regardless.
+    """
+    size, scale = outcome.size, outcome.scale
+    is_tiny = size <= float(jnp.finfo(size.dtype).eps) ** (2 / 3) * scale
+    is_in_doubt = is_needed & ~is_tiny & (size <= _LARGEST_EXCUSED * scale)
+    # This loop runs once or not at all. Under vmap, a `cond` could not communicate.
+    _, level = lax.while_loop(
+        lambda state: state[0],
+        lambda _: (jnp.bool_(False), rounding_level(system.operator, outcome.x, comm)),
+        (is_in_doubt, jnp.zeros_like(size)),
+    )
+    return (is_tiny | (size <= level)) & jnp.isfinite(size)
