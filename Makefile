@@ -56,7 +56,7 @@ test-slow: $(VENV)/with-test $(VENV)/with-veros $(VENV)/with-netket
 	$(BIN)/pytest -q -m slow
 
 # Python is not instrumented, so the sanitizer is preloaded, and cannot tell leaks from caches.
-test-sanitizers: build/shm_stress
+test-sanitizers: build/shm_stress test-threads
 	setarch -R build/shm_stress
 	MPIJAX_SANITIZE=address,undefined $(MAKE) VENV=$(VENV)-asan $(VENV)-asan/with-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

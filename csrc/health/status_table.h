@@ -3,6 +3,10 @@
 // each has entered, and which are out of step.
 //
 // Each rank writes its own entry. Readers never wait for a writer, because the writer may be dead.
+//
+// A communicator's *identity* is a number that names the communicator on all its ranks. A *key* is
+// a hash of a set of ranks. A rank *skips* a call if it continues without having made the call,
+// after a timeout or an error; desync.h has the details.
 #pragma once
 
 #include <atomic>
@@ -18,7 +22,7 @@
 namespace mpijax::status_table {
 
 // Creates the table. Collective over `node`, whose members have the given world ranks. Returns
-// false if the ranks cannot share memory, in which case they learn nothing about each other.
+// false if the ranks cannot share memory. There is no table then, nor on a node with a single rank.
 bool open(Group node, std::vector<int> world_ranks);
 
 // Returns the world ranks on this node, or an empty list if there is no table. A local rank is an
@@ -117,8 +121,8 @@ struct Query {
 // The status of one rank with respect to one communicator.
 struct Report {
   Stage stage;
-  // The sequence number of the last collective that the rank entered, or UINT64_MAX if the rank has
-  // no counter for the communicator.
+  // The sequence number of the last collective that the rank entered with the communicator's ranks.
+  // It is UINT64_MAX if it is unknown, because the table had no memory left for the counter.
   std::uint64_t sequence_number;
   CommState comm_state;
 };

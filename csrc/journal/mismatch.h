@@ -12,8 +12,8 @@ namespace mpijax {
 // a fixed size so that the ranks can exchange descriptions.
 inline constexpr std::size_t kCallDescriptionBytes = 64 << 10;
 
-// Writes the call's source line, a newline, the call's text and a null byte into `description`.
-// Text that does not fit is truncated.
+// Writes the call's source line, a newline, its name and arguments (`Call::what`) and a null byte
+// into `description`. Text that does not fit is truncated.
 void write_call_description(const Call& call, std::span<std::byte> description);
 
 // Throws an Error with a table of which ranks made which call. descriptions[i] comes from ranks[i].

@@ -1,4 +1,5 @@
-// Implements the gather of byte strings as a ragged collective whose rows are single bytes.
+// Gathers byte strings of different lengths, such as pickles. The gather runs as an ordinary
+// gatherv or allgatherv, in which each byte counts as one row.
 #include "runtime/bytes.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@ void gather_bytes(Communicator& comm, const Call& call, Span own, Span all,
                   std::span<const std::size_t> counts, int root) {
   const int rank = comm.group.rank, size = comm.group.size;
   if (std::ssize(counts) != size || counts[rank] != own.bytes || root < kNoRank || root >= size)
-    throw RecoverableError("malformed call: expected a root, and a count for each rank");
+    throw RecoverableError("malformed call: the root is no rank, or the byte counts are wrong");
   std::vector<Rows> sent(size), received(size);
   std::size_t total = 0;
   for (int peer = 0; peer < size; ++peer) {

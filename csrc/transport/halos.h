@@ -15,7 +15,7 @@ namespace mpijax {
 
 // One axis of the grid, with ghost layers that are `width` cells thick.
 struct HaloAxis {
-  int neighbours[2];  // The ranks below and above; kNoRank at an open end.
+  int neighbours[2];  // The ranks below and above; kNoRank at a non-periodic boundary.
   std::size_t width;
 };
 
@@ -32,7 +32,8 @@ struct HaloCall {
   const Device& device;
   std::span<const HaloAxis> axes;
   std::span<const Field> fields;
-  // The adjoint adds each ghost cell to the cell that it mirrors, and zeroes the ghost cell.
+  // The adjoint adds each ghost cell to the cell that it was copied from, and zeroes the ghost
+  // cell.
   bool is_adjoint;
 };
 
@@ -44,6 +45,7 @@ struct HaloCall {
 class Halos {
  public:
   // Construction is collective over `group`.
+  // Collective over `group`. `nodes` holds the index of each rank's node.
   Halos(Group group, const std::vector<int>& nodes);
 
   // What one exchange sent, for the log and the profile.

@@ -33,7 +33,7 @@ _membership = config_ext.Config("mpijax_shared_stream", 0, include_in_jit_key=Tr
 def join() -> None:
     """Makes the calling thread dispatch all its later programs on the shared stream."""
     if _membership.value is not True:
-        _jax.set_execution_stream_id(_STREAM_ID)  # type: ignore[attr-defined]
+        _jax.set_execution_stream_id(_STREAM_ID)  # type: ignore[attr-defined, unused-ignore]
         _membership.set_local(True)
         _membership.set_global(next(_generations))
 

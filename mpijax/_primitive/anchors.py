@@ -12,10 +12,12 @@ A rank could leave out a call in four ways, and each is prevented:
 
 1. The rank ignores a result. Every call has an effect, so JAX keeps the call and its transpose.
 2. The rank's tangents or cotangents are known to be zero. ``Operation`` sends the zeros anyway.
-3. The rank has no samples, or is not the root, and ``jax.numpy`` turns its empty array into a
-   constant. ``tie`` and ``zeros_tied_to`` restore the dependence on that array.
-4. The rank's tangents are constants, so it would leave out the call when the derivative is itself
-   differentiated. The call that carries tangents therefore takes ``anchor_of`` the primal values.
+3. The rank's array is empty, because it has no samples or is not the root of a gather. Many
+   ``jax.numpy`` functions return a constant for an empty array, and JAX would not differentiate a
+   call on that constant. ``tie`` and ``zeros_tied_to`` make the result depend on the array again.
+4. In a second derivative, the tangents of the first derivative may be constants on this rank
+   alone, and JAX would not differentiate the call that carries those tangents. That call therefore
+   takes ``anchor_of`` the primal values, which depend on the input on every rank.
 
 All these extra arrays are empty, so XLA removes them and they cost nothing at run time.
 """

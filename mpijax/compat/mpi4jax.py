@@ -268,8 +268,9 @@ def scatter(x: Any, root: int, *, comm: CommLike = None, token: Any = _NO_TOKEN)
     """
     _reject_token(token)
     x, comm = _array(x), resolve(comm)
-    root_shape = x if comm.rank == root else jax.ShapeDtypeStruct((comm.size, *x.shape), x.dtype)
-    return collectives.scatter(root_shape, root, comm=comm)
+    # In mpi4jax the other ranks pass an array like one row, but mpijax needs the root's shape.
+    rows = x if comm.rank == root else jax.ShapeDtypeStruct((comm.size, *x.shape), x.dtype)
+    return collectives.scatter(rows, root, comm=comm)
 
 
 def send(x: Any, dest: int, *, tag: int = 0, comm: CommLike = None, token: Any = _NO_TOKEN) -> None:
@@ -297,8 +298,8 @@ def _wildcards(source: int, tag: int) -> tuple[Any, Any]:
     )
 
 
-def _fill_status(status: MPI.Status | None, received: Array, found: Status) -> Array:
-    """Returns ``received``, and fills in the user's status object when the call runs."""
+def _fill_status(status: MPI.Status | None, received: Array, envelope: Status) -> Array:
+    """Returns ``received``, and copies ``envelope`` into the user's status when the call runs."""
     size = received.size * received.dtype.itemsize
 
     def fill(source: Any, tag: Any) -> None:
@@ -306,10 +307,10 @@ def _fill_status(status: MPI.Status | None, received: Array, found: Status) -> A
         status.source, status.tag, status.error = int(source), int(tag), MPI.SUCCESS
         status.Set_elements(MPI.BYTE, 0 if source == MPI.PROC_NULL else size)
 
-    if status is not None and isinstance(found.source, jax.core.Tracer):
-        jax.debug.callback(fill, *found, ordered=True)
+    if status is not None and isinstance(envelope.source, jax.core.Tracer):
+        jax.debug.callback(fill, *envelope, ordered=True)
     elif status is not None:
-        fill(*found)
+        fill(*envelope)
     return received
 
 
@@ -428,6 +429,7 @@ def has_sycl_support() -> bool:
 
 def _environment_flag(name: str) -> bool | None:
     """Reads a boolean environment variable, or returns None if it is unset or empty."""
+    # Borrow the parser of mpijax's own `log` setting, which is a boolean too.
     return parse("log", os.environ[name], name) if os.environ.get(name) else None
 
 

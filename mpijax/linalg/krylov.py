@@ -15,7 +15,7 @@ from .._platform import checks
 from ..collectives import allreduce
 from ..comm import Comm, CommLike, resolve
 from .nullspaces import local_components
-from .restarts import System
+from .restarts import System, is_clearly_below
 from .solving import Layout, Nullspace, Operator, Pieces, SolveInfo, solve
 from .vectors import matmul
 
@@ -218,7 +218,9 @@ def _best_weights(triangle: Array, rotated: Array) -> Array:
     terms = jnp.linalg.norm(triangle, axis=0)[:, None] * weights
     rounding = jnp.finfo(triangle.dtype).eps * jnp.linalg.norm(terms, axis=0)
     residuals = jnp.linalg.norm(remainders, axis=0) + rounding
-    return weights[:, jnp.argmin(jnp.where(jnp.isnan(residuals), jnp.inf, residuals))]
+    residuals = jnp.where(jnp.isnan(residuals), jnp.inf, residuals)
+    # Take the first of the iterates that are equally good, because its weights are the smallest.
+    return weights[:, jnp.argmax(~is_clearly_below(residuals.min(), residuals))]
 
 
 def _gmres_cycle(

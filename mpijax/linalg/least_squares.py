@@ -70,7 +70,8 @@ def _gram(a: Array) -> Array:
 
 def _solve_normal(a: Array, b: Array, damping: Array, comm: Comm) -> Array:
     """Solves the normal equations by a Cholesky factorisation, which every rank computes."""
-    gram, rhs = allreduce((_gram(a), adjoint_times(a, b)), comm=comm)
+    # Use two calls, so that JAX sees that the matrix does not depend on `b`, and can transpose.
+    gram, rhs = allreduce(_gram(a), comm=comm), allreduce(adjoint_times(a, b), comm=comm)
     gram += damping * jnp.eye(len(gram), dtype=a.dtype)
     factor = jnp.linalg.cholesky(lax.stop_gradient(gram))
     # Define the derivative here, because the backward pass of JAX's own solve treats a Hermitian
@@ -163,7 +164,7 @@ def lstsq(
 
     Communication:
         Collective. One small allreduce compares the arguments and counts the rows. Then
-        ``"normal"`` takes an allreduce of P² numbers and a broadcast of x. ``"dual"`` takes seven
+        ``"normal"`` takes allreduces of P² and P numbers, and a broadcast. ``"dual"`` takes seven
         allreduces for each 64 rows, which carry about N × P numbers in all. Each iteration of
         ``"cg"`` takes an allgather and a reduce-scatter of P numbers, and a small allreduce.
         ``return_info`` adds an allreduce of P numbers.

@@ -71,6 +71,11 @@ class _State(NamedTuple):
     improves: Array
 
 
+def is_clearly_below(a: Array, b: Array) -> Array:
+    """Returns whether the norm ``a`` is smaller than the norm ``b`` by more than their rounding."""
+    return a * (1 + _ROUNDING_MARGIN * jnp.finfo(a.dtype).eps) < b
+
+
 def run_cycles(
     cycle: Cycle,
     system: System,
@@ -101,15 +106,16 @@ def run_cycles(
         unit = s.size.astype(b.dtype)
         step, iterations, work = cycle(system, s.residual / unit, target / s.size, s.budget)
         x, residual, size = with_residual(s.x + unit * step)
-        # Discard a cycle that made the residual larger. A NaN is kept, so that it shows.
-        is_worse = size > s.size
+        # Discard a cycle that did not reduce the residual. A NaN is kept, so that it shows.
+        improves = is_clearly_below(size, s.size) | (size <= target)
+        is_kept = improves | jnp.isnan(size)
         return _State(
-            lax.select(is_worse, s.x, x),
+            lax.select(is_kept, x, s.x),
             residual,
-            jnp.minimum(size, s.size),
+            jnp.where(is_kept, size, s.size),
             s.iterations + iterations,
             s.budget - work,
-            size < s.size,
+            improves,
         )
 
     # Use lax.select on vectors, because jnp.where ignores its condition on a rank without entries.

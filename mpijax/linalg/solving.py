@@ -153,8 +153,8 @@ def _limits(tol: Any, atol: Any, maxiter: Any, is_cold: bool, entries: int, comm
     cold_budget = jnp.where(is_truncated, budget, budget + 10 * unknowns)
     # This is the largest float32 that fits in an int32.
     largest = float(2**31 - 128)
-    budgets = (jnp.minimum(each, largest).astype(jnp.int32) for each in (budget, cold_budget))
-    return _Limits(values[0], values[1], *budgets, is_truncated)
+    budget, cold_budget = (jnp.minimum(n, largest).astype(jnp.int32) for n in (budget, cold_budget))
+    return _Limits(values[0], values[1], budget, cold_budget, is_truncated)
 
 
 def _without_flag(extended: Array) -> Array:

@@ -179,7 +179,9 @@ class _States(_RunningSummary):
         )
         share = exponent_of(w) - exponent_of(result.weight.value)
         is_negligible = (w == 0) | (share < lowest_exponent(w.dtype) // 4)
-        choose = functools.partial(jnp.where, is_negligible)
+
+        def choose(if_negligible: Any, otherwise: Any) -> Array:
+            return jnp.where(is_negligible, if_negligible, otherwise)
 
         def chosen(dot: Any) -> Array | None:
             value, lost = map(unless_zero, dot)

@@ -54,6 +54,7 @@ def test_a_collective_of_only_one_node_leaves_nothing_behind(name, changes_a_set
         call(0.0, comm)
         if comm.rank < 2:
             call(111.0, comm)
+        MPI.COMM_WORLD.Barrier()
         if changes_a_setting:  # This recreates the transports too.
             mpijax.config.shm = True
         mpijax.recover()
@@ -71,6 +72,7 @@ def test_stray_messages_reach_neither_their_communicator_nor_a_later_one():
                 if comm.rank == 0:
                     mpijax.shift(111, periodic=False, comm=comm)
                     mpijax.bcast(111, comm=comm)
+                MPI.COMM_WORLD.Barrier()  # Otherwise rank 0 could see the recovery, and raise.
                 mpijax.recover()
 
 

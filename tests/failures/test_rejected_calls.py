@@ -16,7 +16,9 @@ RETRIABLE = {"init", "recover", "replicated", "use_local_gpu", "jit", "Comm.free
 
 
 def has_skipped_a_call(comm):
-    return mpijax._native.needs_recovery(comm._id)
+    from mpijax import _native
+
+    return _native.needs_recovery(comm._id)
 
 
 @on_ranks(shm(2))

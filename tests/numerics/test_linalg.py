@@ -188,11 +188,9 @@ def test_the_collectives_of_an_iteration():
     def in_innermost_loop(jaxpr):
         loops = [eqn.params["body_jaxpr"].jaxpr for eqn in jaxpr.eqns if "body_jaxpr" in eqn.params]
         solves = [eqn.params["jaxprs"].solve.jaxpr for eqn in jaxpr.eqns if "jaxprs" in eqn.params]
-        return (
-            in_innermost_loop(*loops, *solves)
-            if loops or solves
-            else str(jaxpr).count("mpijax_allreduce")
-        )
+        # The first loop at each level is the solver's. A later loop only judges the result.
+        inner = [*loops, *solves]
+        return in_innermost_loop(inner[0]) if inner else str(jaxpr).count("mpijax_allreduce")
 
     for solver, expected in [(mpijax.linalg.cg, 1), (mpijax.linalg.gmres, 2)]:
         traced = jax.make_jaxpr(lambda b, solver=solver: solver(lambda v: 2 * v, b))(jnp.ones(3))
