@@ -114,24 +114,6 @@ def _is_hashable(*values: Any) -> bool:
     return True
 
 
-def collective(function: Function) -> Function:
-    """Decorates a collective, so that any error in it tells the other ranks of a skipped call.
-
-    ``rejections.cover`` does the same for all exported functions, but it ignores the errors of a
-    function that the user has passed in.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            rejections.report(function.__name__, args, kwargs, error)
-            raise
-
-    return rejections.mark(cast(Function, call))
-
-
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls the function directly, with strict modes off and float0 arrays set aside."""
     with strict_modes_off():

@@ -95,11 +95,12 @@ def _reporting(function: Function, name: str, fixed: dict[str, Any] | None = Non
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            # The user may handle an error of a function that they passed in, and repeat the call
-            # while the other ranks are still waiting in it.
-            calls_back = fixed is not None or any(map(callable, (*args, *kwargs.values())))
-            if not (calls_back and _is_from_users_function(error)):
-                report(name, *((args, kwargs) if fixed is None else ((), fixed)), error)
+            if fixed is None:
+                report(name, args, kwargs, error)
+            # `grad` calls the user's function before it communicates. The user may therefore handle
+            # that function's error and repeat the call, while the other ranks are still waiting.
+            elif not _is_from_users_function(error):
+                report(name, (), fixed, error)
             raise
         return _reporting(result, name, kwargs) if is_factory else result
 

@@ -7,7 +7,6 @@ import jax
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, is_inexact
-from .._primitive.eager import collective
 from .._primitive.modes import strict_modes_off
 from ..comm import CommLike
 from ..reductions import mean
@@ -42,7 +41,6 @@ class DerivedStats(NamedTuple):
         return _printing.each_entry(_printing.with_error, self.mean, self.error_of_mean)
 
 
-@collective
 def derived(
     f: Callable[[PyTree], PyTree], x: PyTree, *, max_lag: int | None = None, comm: CommLike = None
 ) -> PyTree:

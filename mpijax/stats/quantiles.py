@@ -15,7 +15,7 @@ from jax import Array, lax
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, float_dtype, widened
 from .._ops import reduce as reducing
-from .._primitive.eager import collective, public
+from .._primitive.eager import public
 from .._primitive.operation import plan_for
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Total
@@ -151,7 +151,6 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
     return jax.tree.map(of_leaf, samples)
 
 
-@collective
 def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     """Computes quantiles of the samples of all ranks, with linear interpolation.
 

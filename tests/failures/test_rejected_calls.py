@@ -29,8 +29,8 @@ def test_every_public_function_is_covered_or_declared_to_be_no_collective(namesp
     wrong = []
     for name, function in public_objects(namespace):
         is_constructor = function in (mpijax.Comm, mpijax.Grid)
-        if not (inspect.isroutine(function) or is_constructor):
-            continue
+        if name.endswith("jit") or not (inspect.isroutine(function) or is_constructor):
+            continue  # `jit` takes any keyword, and passes it to JAX later.
         assert pickle.loads(pickle.dumps(function)) == function, name
         with mpijax.world().dup() as comm:
             with pytest.raises(TypeError):
@@ -49,6 +49,7 @@ REJECTED = {
     "width": lambda grid: grid.exchange(X, -1),
     "global_shape": lambda grid: grid.gather(X, "6"),
     "tol": lambda grid: mpijax.linalg.cg(lambda x: x, X, tol="1e-5", comm=grid.comm),
+    "operator": lambda grid: mpijax.linalg.cg(None, X, comm=grid.comm),
     "replicated": lambda grid: mpijax.grad(jnp.sum, replicated="yes", comm=grid.comm),
     "integer input": lambda grid: mpijax.grad(jnp.sum, replicated=True, comm=grid.comm)(1),
     "color": lambda grid: grid.comm.split(-1),
@@ -84,7 +85,6 @@ def test_errors_of_local_functions_and_of_the_users_functions_concern_no_other_r
             lambda: mpijax.world().to_world(9),
             lambda: mpijax.stats.Moments.of("text"),
             lambda: mpijax.grad(fails, replicated=True)(1.0),
-            lambda: mpijax.linalg.cg(fails, X),
         ):
             with pytest.raises((KeyError, TypeError, ValueError)):
                 call()
