@@ -158,7 +158,7 @@ def _start(comm: CommLike, what: str) -> None:
         _sharding = sharding.Sharding()
     if config.profile:
         _recording = profiler.Recording(communicator.world()._members)
-    if communicator.rank() == 0:
+    if communicator.world().rank == 0:
         settings.warn_of_unknown_variables()
         patches.warn_if_untested()
 
@@ -382,7 +382,9 @@ def _leave_job() -> None:
         return
     _finish_queue()
     for request in _native.abandon_requests():
-        print(f"mpijax: rank {communicator.rank()} never waited for {request}", file=sys.stderr)
+        print(
+            f"mpijax: rank {communicator.world().rank} never waited for {request}", file=sys.stderr
+        )
     _native.leave()
     if recording := _recording:
         _recording = None

@@ -22,8 +22,10 @@ from ._ops import reduce as reducing
 from ._primitive.modes import strict_modes_off
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Plan
+from ._spmd.axes import MESHES, AxisComm, choose
+from ._spmd.global_arrays import local_mesh
 from .collectives import allreduce
-from .comm import CommLike, resolve
+from .comm import CommLike
 from .config import config
 from .replicas import check_replicas, comparable_leaves
 
@@ -101,6 +103,14 @@ def _replicated_flags(replicated: Any, count: int) -> list[bool]:
             f"Got {replicated!r}."
         )
     return flags
+
+
+def _needless_in_sharded_programs() -> NotImplementedError:
+    return NotImplementedError(
+        "mpijax: mpijax.grad and value_and_grad are for MPI's ranks. For global arrays, and inside "
+        "shard_map with check_vma, plain jax.grad of a loss such as mpijax.mean(...) is the true "
+        "gradient; use that instead."
+    )
 
 
 def value_and_grad(
@@ -193,7 +203,9 @@ def value_and_grad(
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        size = resolve(comm).size
+        if isinstance(comm, MESHES) or isinstance(chosen := choose(comm), AxisComm):
+            raise _needless_in_sharded_programs()
+        size = chosen.size
         value, grads = local_value_and_grad(*with_shared_marked(args), **kwargs)
         for number in itertools.compress(numbers, flags) if config.strict else ():
             check_replicas(comparable_leaves(args[number]), "grad", f"argument {number}", comm=comm)
@@ -201,6 +213,8 @@ def value_and_grad(
         # So far `grads` is the gradient of the sum of the ranks' values. For the gradient of their
         # mean, average over the ranks for a shared argument, and divide by the size otherwise.
         shared = {i: grad for i, grad in enumerate(grads) if flags[i]}
+        if local_mesh((value, shared)):
+            raise _needless_in_sharded_programs()
         value, shared = allreduce((value, shared), "mean", comm=comm)
         with strict_modes_off():
             grads = tuple(

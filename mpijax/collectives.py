@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from ._arrays import placeholders, static_leaves
 from ._arrays.leaves import PyTree, as_arrays, check_arrays, widened
-from ._ops import move, operators
+from ._ops import move, on_mesh, operators
 from ._ops import reduce as reducing
 from ._ops.operators import fold, is_function
 from ._ops.reduce import Reduction, reduce_with
@@ -24,8 +24,8 @@ from ._primitive import lazy_zeros
 from ._primitive.eager import public
 from ._primitive.operation import Operation, plan_for
 from ._primitive.plan import Plan
-from ._runtime.communicator import root_in
-from .comm import CommLike, resolve
+from ._spmd.axes import MESHES, AnyComm, AxisComm, choose, root_in
+from .comm import CommLike
 
 
 def _as_row(x: PyTree) -> PyTree:
@@ -104,7 +104,8 @@ def allreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> PyTree:
             ``"logaddexp"``, ``"land"``, ``"lor"``, ``"lxor"``, ``"band"``, ``"bor"``, ``"bxor"``,
             or the matching ``mpi4py.MPI`` constant. It may also be an associative JAX function of
             two arrays, which is folded over each leaf in rank order.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree with the structure, shapes and dtypes of ``x``.
@@ -146,7 +147,8 @@ def reduce(x: PyTree, op: Any = "sum", root: int = 0, *, comm: CommLike = None) 
             ranks.
         op: The reduction operator, as for ``allreduce``.
         root: The rank that receives the result.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree with the shapes and dtypes of ``x``. It holds the reduction on the root, and zeros
@@ -166,10 +168,13 @@ def reduce(x: PyTree, op: Any = "sum", root: int = 0, *, comm: CommLike = None) 
     plan, x = plan_for("reduce", comm, Reduction(root=root_in(comm, root))), as_arrays(x)
     if not is_function(op):
         return reduce_with(reducing.reduce, plan, x, op)
-    return jax.tree.map(
-        lambda rows: fold(op, rows) if len(rows) else lazy_zeros.zeros_from(rows, rows.shape[1:]),
-        _collect_for_fold(op, move.gather, plan, _as_row(x)),
-    )
+
+    def finish(rows: Array) -> Any:
+        if isinstance(plan.comm, AxisComm):
+            return on_mesh.only_on_root(plan, [fold(op, rows)])[0]
+        return fold(op, rows) if len(rows) else lazy_zeros.zeros_from(rows, rows.shape[1:])
+
+    return jax.tree.map(finish, _collect_for_fold(op, move.gather, plan, _as_row(x)))
 
 
 @public("root")
@@ -187,7 +192,8 @@ def bcast(x: PyTree, root: int = 0, *, comm: CommLike = None) -> PyTree:
             shapes and dtypes. Leaves that are functions, as in an Equinox model, are not sent and
             are returned unchanged. Use ``bcast_object`` for other Python objects.
         root: The rank whose values are sent.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree like ``x`` with the root's values. Python scalars become arrays.
@@ -221,7 +227,8 @@ def allgather(x: PyTree, *, axis: int = 0, tiled: bool = False, comm: CommLike =
         axis: The axis of the result along which the ranks' arrays are joined.
         tiled: If False, the arrays are stacked along a new axis. If True, they are concatenated
             along an existing axis.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree like ``x``. Each leaf has a new axis of length ``comm.size`` at ``axis``, or with
@@ -262,7 +269,8 @@ def gather(
         axis: The axis of the result along which the ranks' arrays are joined.
         tiled: If False, the arrays are stacked along a new axis. If True, they are concatenated
             along an existing axis.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         On the root, what ``allgather`` would return. The other ranks get zeros of the same shapes,
@@ -288,7 +296,7 @@ def gather(
     join = functools.partial(_join, axis=axis, tiled=tiled)
 
     def finish(rows: Array) -> Any:
-        if plan.comm.rank == plan.options.root:
+        if len(rows):
             return join(rows)
         all_rows = jax.ShapeDtypeStruct((plan.comm.size, *rows.shape[1:]), rows.dtype)
         return lazy_zeros.zeros_from(rows, jax.eval_shape(join, all_rows).shape)
@@ -296,9 +304,14 @@ def gather(
     return jax.tree.map(finish, move.gather(plan, _as_row(x)))
 
 
+def _is_known_not_to_be_root(comm: AnyComm, root: int) -> bool:
+    """Returns whether this rank's program is not the root's. All shards run the root's program."""
+    return not isinstance(comm, AxisComm) and comm.rank != root
+
+
 def scatter_rows(plan: Plan, rows: PyTree) -> PyTree:
     """Scatters the root's rows. The other ranks' rows are dropped, so XLA need not build them."""
-    if plan.comm.rank != plan.options.root:
+    if _is_known_not_to_be_root(plan.comm, plan.options.root):
         rows = jax.tree.map(lambda leaf: lax.slice_in_dim(leaf, 0, 0), rows)
     return move.scatter(plan, rows)
 
@@ -322,7 +335,9 @@ def root_operand(x: PyTree, root: int, comm: CommLike) -> PyTree:
     The root must pass arrays. The other ranks may pass ``jax.ShapeDtypeStruct`` objects, which
     become static placeholders.
     """
-    if checks.integer(root, "root") != resolve(comm).rank:
+    if not isinstance(comm, MESHES) and _is_known_not_to_be_root(
+        choose(comm), checks.integer(root, "root")
+    ):
         return placeholders.freeze(x)
     check_arrays(x, "the root's x")
     return x
@@ -342,7 +357,8 @@ def scatter(
         axis: The axis to split.
         tiled: If False, ``axis`` must have length ``comm.size``, and is removed. If True, its
             length must be a multiple of ``comm.size``, and the axis is kept.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree like ``x``. Each leaf lacks ``axis``, or with ``tiled`` has that length divided by
@@ -380,7 +396,8 @@ def reduce_scatter(
         axis: The axis along which the result is split.
         tiled: If False, ``axis`` must have length ``comm.size``, and is removed. If True, its
             length must be a multiple of ``comm.size``, and the axis is kept.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree like ``x``. Each leaf lacks ``axis``, or with ``tiled`` has that length divided by
@@ -431,7 +448,8 @@ def alltoall(
         concat_axis: The axis of the result along which the received parts are joined.
         tiled: If False, ``split_axis`` must have length ``comm.size``, and the parts are stacked.
             If True, its length must be a multiple of ``comm.size``, and the parts are concatenated.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree like ``x``. Each leaf loses ``split_axis`` and gains an axis of length
@@ -483,7 +501,8 @@ def scan(
             over ranks 0 to ``i - 1``.
         identity: The result of an exclusive scan on rank 0, broadcast to every leaf. The default is
             the identity element of a named operator.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         A pytree with the structure, shapes and dtypes of ``x``.
@@ -514,11 +533,14 @@ def scan(
             )
 
         def fold_prefix(rows: Array) -> Array:
-            if count:
-                return fold(op, rows[:count])
+            prefix = fold(op, rows, count)
             # The `where` keeps the result dependent on `x`, so that JAX differentiates the call
             # on rank 0 as it does on the other ranks.
-            return jnp.where(False, rows[0], jnp.asarray(identity, rows.dtype))
+            return (
+                jnp.where(count > 0, prefix, jnp.asarray(identity, rows.dtype))
+                if exclusive
+                else prefix
+            )
 
         return jax.tree.map(fold_prefix, _collect_for_fold(op, move.allgather, plan, _as_row(x)))
     if isinstance(op, str) and op == "mean":
@@ -527,18 +549,19 @@ def scan(
             reducing.scan, plan.replace(remark="mean"), jax.tree.map(widened, x), "sum"
         )
         prefixes = jax.tree.map(
-            lambda total, leaf: (total / max(count, 1)).astype(leaf.dtype), totals, x
+            lambda total, leaf: (total / jnp.maximum(count, 1)).astype(leaf.dtype), totals, x
         )
     else:
         prefixes = reduce_with(reducing.scan, plan, x, op)
-    if count:
+    if not exclusive or (isinstance(count, int) and count > 0):
         return prefixes
 
-    def add_identity(zeros: Array) -> Array:
+    def add_identity(prefix: Array) -> Array:
         """Adds the identity to rank 0's zeros, so that the result still depends on ``x``."""
-        if identity is not None:
-            return zeros + jnp.broadcast_to(jnp.asarray(identity, zeros.dtype), zeros.shape)
-        return zeros + lax.full_like(zeros, operators.identity(operators.name_of(op), zeros.dtype))
+        name = operators.name_of(op)
+        first = operators.identity(name, prefix.dtype) if identity is None else identity
+        first = jnp.broadcast_to(jnp.asarray(first, prefix.dtype), prefix.shape)
+        return prefix + jnp.where(count > 0, jnp.zeros_like(first), first)
 
     return jax.tree.map(add_identity, prefixes)
 

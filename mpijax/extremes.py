@@ -21,6 +21,7 @@ from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
+from ._summaries.global_samples import ENTRIES, Entries
 from ._summaries.records import Axes, BoundedCount, FirstMax
 from ._summaries.samples import Axis, Samples, axis_remark, samples_of, summarise
 from .comm import CommLike
@@ -78,7 +79,7 @@ def _max_or_min(op: str, samples: PyTree, comm: CommLike) -> PyTree:
     return jax.tree.map(Samples.shaped, samples, _global_extremes(plan, axes, masked))
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def max(
     x: PyTree,
     axis: Axis = None,
@@ -102,7 +103,8 @@ def max(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks.
@@ -120,7 +122,7 @@ def max(
     return _max_or_min("max", samples_of(x, axis, where, keepdims), comm)
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def min(
     x: PyTree,
     axis: Axis = None,
@@ -143,7 +145,8 @@ def min(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks.
@@ -183,7 +186,11 @@ def _arg_extreme(op: str, x: PyTree, axis: Axis, comm: CommLike) -> PyTree:
     )
 
 
-@public("axis")
+# Padding by the last entry never changes the index of the first extreme.
+_IN_ORDER = Entries(mask=None, is_ordered=True)
+
+
+@public("axis", sharding=_IN_ORDER)
 def argmax(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     """Returns the global index of the first largest entry over all ranks.
 
@@ -195,7 +202,8 @@ def argmax(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
             reduced axes may differ between ranks, and may be zero.
         axis: The axis or axes to search. Several axes, or all axes with ``None``, are flattened on
             each rank before the ranks' arrays are concatenated.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` of integer indices without the searched axes, the same on all ranks.
@@ -217,7 +225,7 @@ def argmax(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     return _arg_extreme("max", x, axis, comm)
 
 
-@public("axis")
+@public("axis", sharding=_IN_ORDER)
 def argmin(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     """Returns the global index of the first smallest entry over all ranks.
 
@@ -228,7 +236,8 @@ def argmin(x: PyTree, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
         x: This rank's data, a pytree of arrays. Each leaf is reduced separately. The lengths of the
             reduced axes may differ between ranks, and may be zero.
         axis: The axis or axes to search, as for ``argmax``.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` of integer indices without the searched axes, the same on all ranks.

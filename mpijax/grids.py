@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from ._platform import checks
 from ._platform.mpi import MPI
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
+from ._spmd.axes import choose
 from .collectives import root_operand
 from .comm import Comm, CommLike, resolve
 from .partitions import part_of
@@ -34,6 +35,17 @@ def _per_axis(value: Any, argument: str, ndim: int) -> tuple[Any, ...]:
             f"mpijax: {argument}={value} must be one value, or one for each of {ndim} axes"
         )
     return values
+
+
+def _periodic_flags(periodic: Any, ndim: int) -> tuple[bool, ...]:
+    flags = _per_axis(periodic, "periodic", ndim)
+    if not all(isinstance(flag, int | np.bool_ | np.integer) for flag in flags):
+        raise TypeError(f"mpijax: periodic must be True or False for each axis, not {periodic!r}")
+    return tuple(map(bool, flags))
+
+
+def _widths(width: Any, ndim: int) -> Shape:
+    return tuple(checks.within(each, "width", 0, 2**31) for each in _per_axis(width, "width", ndim))
 
 
 def _ranks_along_axes(shape: Any, size: int) -> Shape:
@@ -64,9 +76,15 @@ class Grid:
     communicators until ``free`` is called or its ``with`` block ends. A grid is a static pytree, so
     it can be an argument of a jitted function.
 
+    With the names of mesh axes in place of a shape, the grid is for use inside ``shard_map``, where
+    each shard is a block. Such a grid can be created anywhere, and need not be freed. Its ``shape``
+    and its traced ``coords`` exist only inside the ``shard_map``, and its communicators are the
+    names. It has no ``slices``, ``gather`` or ``scatter``, whose job the ``shard_map`` does.
+
     Args:
         shape: The number of ranks along each axis, which must multiply to the number of ranks. An
-            integer is the number of axes, and ``MPI_Dims_create`` then chooses the shape.
+            integer is the number of axes, and ``MPI_Dims_create`` then chooses the shape. It may
+            also be the name of a mesh axis, or a tuple of names.
         periodic: Whether the axes wrap around, as one bool or one bool per axis.
         comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
 
@@ -88,21 +106,20 @@ class Grid:
         (2, 1) (0, 0) (slice(0, 3, None), slice(0, 4, None))
     """
 
+    def __new__(cls, shape: Any = None, *_: Any, **__: Any) -> "Grid":
+        names = shape if isinstance(shape, tuple | list) else [shape]
+        return super().__new__(_MeshGrid if any(isinstance(name, str) for name in names) else cls)
+
     def __init__(
         self,
-        shape: int | Sequence[int],
+        shape: int | Sequence[int] | str | Sequence[str],
         *,
         periodic: bool | Sequence[bool] = False,
         comm: CommLike = None,
     ) -> None:
         parent = resolve(comm)
         self.shape = _ranks_along_axes(shape, parent.size)
-        flags = _per_axis(periodic, "periodic", len(self.shape))
-        if not all(isinstance(flag, int | np.bool_ | np.integer) for flag in flags):
-            raise TypeError(
-                f"mpijax: periodic must be True or False for each axis, not {periodic!r}"
-            )
-        self.periodic = tuple(map(bool, flags))
+        self.periodic = _periodic_flags(periodic, len(self.shape))
         self.coords = tuple(map(int, np.unravel_index(parent.rank, self.shape)))
         parent._checked_barrier(repr(self))
         axes = range(len(self.shape))
@@ -211,9 +228,8 @@ class Grid:
             ...     print(grid.exchange(jnp.pad(x, 1)).tolist())  # rank 1 gets [2, 3, 4, 0]
             [0, 1, 2, 3]
         """
-        widths = _per_axis(width, "width", len(self.shape))
-        widths = tuple(checks.within(each, "width", 0, 2**31) for each in widths)
-        return _exchange(x, halos.Halo(widths, self._neighbours), comm=self.comm)
+        halo = halos.Halo(_widths(width, len(self.shape)), self._neighbours)
+        return _exchange(x, halo, comm=self.comm)
 
     def gather(self, x: PyTree, global_shape: Sequence[int], root: int = 0) -> PyTree:
         """Assembles the global array from the ranks' blocks on the root.
@@ -276,8 +292,60 @@ class Grid:
         return f"Grid({self.shape}, periodic={self.periodic})"
 
 
+@jax.tree_util.register_static
+class _MeshGrid(Grid):
+    """The grid whose axes are mesh axes. Two such grids are equal if their arguments are."""
+
+    comm: Any
+
+    def __init__(self, shape: Any, *, periodic: Any = False, comm: None = None) -> None:
+        self.comm = (shape,) if isinstance(shape, str) else tuple(shape)
+        if comm is not None or not all(isinstance(name, str) for name in self.comm):
+            raise TypeError(
+                f"mpijax: a grid of mesh axes takes only their names as shape, not {shape!r} with "
+                f"comm={comm!r}"
+            )
+        self.periodic = _periodic_flags(periodic, len(self.comm))
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return tuple(choose(name).size for name in self.comm)
+
+    @property
+    def coords(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return tuple(choose(name).rank for name in self.comm)
+
+    def axis(self, axis: int) -> Any:
+        return self.comm[checks.axis_in(axis, "axis", len(self.comm))]
+
+    def exchange(self, x: PyTree, width: int | Sequence[int] = 1) -> PyTree:
+        ndim = len(self.comm)
+        halo = halos.Halo(_widths(width, ndim), (0,) * 2 * ndim, periodic=self.periodic)
+        return _exchange(x, halo, comm=choose(self.comm))
+
+    def slices(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            "mpijax: a grid of mesh axes has no slices, gather or scatter. Split and join the "
+            f"global array with in_specs and out_specs of P{self.comm} in shard_map."
+        )
+
+    gather = scatter = slices
+
+    def free(self) -> None:
+        pass
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _MeshGrid) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.comm, self.periodic))
+
+    def __repr__(self) -> str:
+        return f"Grid({self.comm}, periodic={self.periodic})"
+
+
 @public("halo")
-def _exchange(x: PyTree, halo: halos.Halo, *, comm: Comm) -> PyTree:
+def _exchange(x: PyTree, halo: halos.Halo, *, comm: CommLike) -> PyTree:
     for leaf in jax.tree.leaves(x := as_arrays(x)):
         if leaf.ndim < halo.own_axes or any(
             n < 3 * width for n, width in zip(leaf.shape, halo.widths, strict=False)

@@ -5,6 +5,7 @@ Each function takes one collective. To avoid overflow, a sum of exponentials tra
 that have this exponent, and ``rest`` is the sum of the other terms.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -14,17 +15,17 @@ from jax import Array
 from ._arrays.leaves import PyTree, as_arrays, float_dtype, widened
 from ._arrays.scaling import quotient
 from ._primitive.eager import public
+from ._summaries.global_samples import Entries
 from ._summaries.merging import merge
 from ._summaries.records import LogSum, LogSumResult
 from ._summaries.samples import Axis, Samples, axis_remark, per_leaf, samples_of, summarise
 from .comm import CommLike
 
 
-def _log_sum(s: Samples, b: Array | None = None) -> LogSum:
-    """Summarises this rank's sum of ``b * exp(x)``. Masked entries contribute zero."""
-    return LogSum(
-        s.masked(widened(s.x), -jnp.inf), None if b is None else s.masked(widened(b), 0), s.axes
-    )
+def _log_sum(s: Samples) -> LogSum:
+    """Summarises this rank's sum of ``weights * exp(x)``. Masked entries contribute zero."""
+    factors = None if s.weights is None else s.masked(widened(s.weights), 0)
+    return LogSum(s.masked(widened(s.x), -jnp.inf), factors, s.axes)
 
 
 def _log_abs_and_sign(result: LogSumResult) -> tuple[Array, Array]:
@@ -67,7 +68,17 @@ def _broadcast_with_factor(a: Array, b: Array | None) -> tuple[Array, Array | No
     return a.astype(dtype), b.astype(dtype)
 
 
-@public("axis", "keepdims", "return_sign")
+def _samples_with_factors(a: PyTree, arguments: dict[str, Any]) -> PyTree:
+    """Checks the arguments of ``logsumexp``, and returns ``Samples`` whose weights are ``b``."""
+    leaves, structure = jax.tree.flatten(as_arrays(a, "a"))
+    pairs = list(map(_broadcast_with_factor, leaves, per_leaf(arguments.get("b"), a, "b")))
+    broadcast, get = jax.tree.unflatten(structure, [a for a, _ in pairs]), arguments.get
+    samples = samples_of(broadcast, get("axis"), get("where"), get("keepdims", False))
+    each = zip(jax.tree.leaves(samples), pairs, strict=True)
+    return jax.tree.unflatten(structure, [dataclasses.replace(s, weights=b) for s, (_, b) in each])
+
+
+@public("axis", "keepdims", "return_sign", sharding=Entries("a", "b", _samples_with_factors))
 def logsumexp(
     a: PyTree,
     axis: Axis = None,
@@ -95,7 +106,8 @@ def logsumexp(
             sum results in NaN.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``a`` without the reduced axes, the same on all ranks. With ``return_sign``, a
@@ -112,17 +124,8 @@ def logsumexp(
         >>> round(float(mpijax.logsumexp(x)), 3)
         6.025
     """
-    leaves, structure = jax.tree.flatten(as_arrays(a, "a"))
-    pairs = [
-        _broadcast_with_factor(*pair) for pair in zip(leaves, per_leaf(b, a, "b"), strict=True)
-    ]
-    samples = samples_of(
-        jax.tree.unflatten(structure, [a for a, _ in pairs]), axis, where, keepdims
-    )
-    factors = jax.tree.unflatten(structure, [b for _, b in pairs])
-    merged = merge(
-        "logsumexp", comm, jax.tree.map(_log_sum, samples, factors), axis_remark(samples)
-    )
+    samples = _samples_with_factors(a, {"axis": axis, "b": b, "keepdims": keepdims, "where": where})
+    merged = merge("logsumexp", comm, jax.tree.map(_log_sum, samples), axis_remark(samples))
 
     def logarithm(s: Samples, result: LogSumResult) -> Array:
         dtype = float_dtype(s.x.dtype)
@@ -139,7 +142,7 @@ def logsumexp(
     return (logarithms, jax.tree.map(sign, samples, merged)) if return_sign else logarithms
 
 
-@public("axis")
+@public("axis", sharding=Entries("a"))
 def logmeanexp(
     a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None
 ) -> PyTree:
@@ -154,7 +157,8 @@ def logmeanexp(
             ``()`` reduces across ranks only.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``a`` without the reduced axes, the same on all ranks.
@@ -189,7 +193,7 @@ def _normalise(name: str, a: PyTree, axis: Axis, where: PyTree, comm: CommLike) 
     return summarise(name, comm, samples_of(as_arrays(a, "a"), axis, where), _log_sum, finish)
 
 
-@public("axis")
+@public("axis", sharding=Entries("a", like="a"))
 def softmax(a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None) -> PyTree:
     """Divides this rank's ``exp(a)`` by the sum of ``exp(a)`` over all ranks, without overflow.
 
@@ -201,7 +205,8 @@ def softmax(a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLik
             and ``()`` normalises across ranks only.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree with the shapes of this rank's ``a``. Masked entries are 0.
@@ -218,7 +223,7 @@ def softmax(a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLik
     return _normalise("softmax", a, axis, where, comm)
 
 
-@public("axis")
+@public("axis", sharding=Entries("a", like="a"))
 def log_softmax(
     a: PyTree, axis: Axis = None, *, where: PyTree = None, comm: CommLike = None
 ) -> PyTree:
@@ -231,7 +236,8 @@ def log_softmax(
         axis: The axis or axes to normalise over, as for ``softmax``.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree with the shapes of this rank's ``a``. Masked entries are ``-inf``.

@@ -14,7 +14,8 @@ import numpy as np
 from . import _native
 from ._platform import call_sites
 from ._runtime import queue, skipped_calls
-from ._runtime.communicator import Comm, CommLike, check_eager, resolve, root_in
+from ._runtime.communicator import Comm, CommLike, check_eager, resolve
+from ._spmd.axes import root_in
 
 
 def _gather(

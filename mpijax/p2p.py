@@ -187,7 +187,8 @@ def shift(x: PyTree, offset: int = 1, *, periodic: bool = True, comm: CommLike =
         offset: The static distance to shift by, which may be negative.
         periodic: Whether the ranks form a ring. If False, data that is shifted past the first or
             the last rank is dropped.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         The ``x`` of rank ``comm.rank - offset``, or zeros if there is no such rank and ``periodic``

@@ -22,7 +22,7 @@ from ._primitive import lazy_zeros
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
 from ._primitive.plan import Plan
-from ._runtime.communicator import root_in
+from ._spmd.axes import AnyComm, root_in
 from .collectives import root_operand, scatter_rows
 from .comm import Comm, CommLike, resolve
 from .objects import allgather_int
@@ -82,7 +82,7 @@ def _checked_local_rows(x: PyTree, plan: Plan) -> PyTree:
 
 @public("counts")
 def _allgatherv(x: PyTree, counts: tuple[int, ...], *, comm: CommLike) -> PyTree:
-    plan = plan_for("allgatherv", comm, move.Blocks(counts=counts))
+    plan = plan_for("allgatherv", resolve(comm), move.Blocks(counts=counts))
     return move.allgather(plan, _checked_local_rows(x, plan))
 
 
@@ -123,7 +123,7 @@ def allgatherv(x: PyTree, counts: Counts | None = None, *, comm: CommLike = None
 @lazy_zeros.with_lazy_zeros
 @public("counts", "root")
 def _gatherv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) -> PyTree:
-    plan = plan_for("gatherv", comm, move.Blocks(root_in(comm, root), counts))
+    plan = plan_for("gatherv", resolve(comm), move.Blocks(root_in(comm, root), counts))
     rows = move.gather(plan, _checked_local_rows(x, plan))
     if plan.comm.rank == plan.options.root:
         return rows
@@ -170,7 +170,9 @@ def _scatterv(x: PyTree, counts: tuple[int, ...], root: int, *, comm: CommLike) 
         sum(counts),
         "the sum of counts. All ranks pass the root's shape.",
     )
-    return scatter_rows(plan_for("scatterv", comm, move.Blocks(root_in(comm, root), counts)), x)
+    return scatter_rows(
+        plan_for("scatterv", resolve(comm), move.Blocks(root_in(comm, root), counts)), x
+    )
 
 
 def scatterv(x: PyTree, counts: Counts, root: int = 0, *, comm: CommLike = None) -> PyTree:
@@ -243,6 +245,13 @@ def alltoallv(
         ([0, 10, 0, 0], [1, 1])
     """
     capacity = checks.within(capacity, "capacity", 0, jnp.iinfo(jnp.result_type(int)).max + 1)
+    return exchange_rows(x, send_counts, capacity, resolve(comm))
+
+
+def exchange_rows(
+    x: PyTree, send_counts: Any, capacity: int, comm: AnyComm
+) -> tuple[PyTree, Array]:
+    """Implements ``alltoallv``. Among mesh axes, the caller must ensure that the rows fit."""
     plan, leaves = plan_for("alltoallv", comm, move.Capacity(capacity)), Leaves(x := as_arrays(x))
     if not leaves.arrays or jax.tree.leaves(x)[0].ndim == 0:
         raise ValueError("mpijax: x must hold at least one array, with rows along its first axis")

@@ -10,6 +10,7 @@ from jax import Array
 
 from ._jax.private import is_eager
 from ._primitive.modes import strict_modes_off
+from ._spmd.axes import choose, devices_cover_job
 from .collectives import bcast
 from .comm import CommLike, resolve
 from .partitions import Partition
@@ -30,7 +31,8 @@ def rank_key(key: Array, *, comm: CommLike = None) -> Array:
 
     Args:
         key: A random key, usually the same on all ranks.
-        comm: The communicator whose rank is folded into the key. The default is the world.
+        comm: The communicator or the mesh axes whose rank is folded into the key. The default is
+            the world, or inside ``shard_map`` all its axes.
 
     Returns:
         One key of the same kind as ``key``.
@@ -47,7 +49,9 @@ def rank_key(key: Array, *, comm: CommLike = None) -> Array:
         False
     """
     with strict_modes_off():
-        return jax.random.fold_in(jax.random.fold_in(key, _RANK_STREAMS), resolve(comm).rank)
+        # Where the devices do not cover the job, the default stays MPI's ranks, even in shard_map.
+        ranks = resolve(None) if comm is None and not devices_cover_job() else choose(comm)
+        return jax.random.fold_in(jax.random.fold_in(key, _RANK_STREAMS), ranks.rank)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -100,7 +104,8 @@ def shared_key(key: Array | None = None, *, comm: CommLike = None) -> Array:
     Args:
         key: A random key on every rank, of which rank 0's is used. With None, rank 0 seeds a new
             key from the operating system.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, or mesh axes. The default is the world, or inside ``shard_map`` all
+            its axes.
 
     Returns:
         Rank 0's key.

@@ -22,16 +22,19 @@ from ._platform import checks
 from ._primitive.anchors import tie
 from ._primitive.eager import public
 from ._primitive.operation import plan_for
+from ._spmd.axes import choose
+from ._spmd.splits import Rows
 from ._summaries.exact import exact_reduce
+from ._summaries.global_samples import ENTRIES, Entries
 from ._summaries.quotients import quotients
 from ._summaries.records import Total, WeightedSum
 from ._summaries.samples import Axis, Samples, as_real, axis_remark, per_leaf, samples_of, summarise
 from ._summaries.spread import Spread, SpreadResult, recentred
 from ._summaries.weight_sums import WeightSums
-from .comm import CommLike, resolve
+from .comm import CommLike
 
 
-@public("axis", "keepdims", "exact")
+@public("axis", "keepdims", "exact", sharding=ENTRIES)
 def sum(
     x: PyTree,
     axis: Axis = None,
@@ -56,7 +59,8 @@ def sum(
             a pytree with the structure of the data.
         exact: Whether to round the sum correctly, like ``math.fsum``. The result then has the same
             bits however the entries are ordered or split over the ranks.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks.
@@ -89,7 +93,7 @@ def sum(
     return summarise("sum", comm, samples, summary, finish)
 
 
-@public("axis", "keepdims", "exact")
+@public("axis", "keepdims", "exact", sharding=ENTRIES)
 def mean(
     x: PyTree,
     axis: Axis = None,
@@ -115,7 +119,8 @@ def mean(
             a pytree with the structure of the data.
         exact: Whether to divide the correctly rounded ``sum`` by the count. The result then has the
             same bits however the entries are ordered or split over the ranks.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks. Integers and booleans
@@ -172,7 +177,7 @@ def _var_or_std(name: str, samples: PyTree, ddof: Any, comm: CommLike) -> PyTree
     return summarise(name, comm, samples, summary, finish, agreed=("ddof", ddof))
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def var(
     x: PyTree,
     axis: Axis = None,
@@ -197,7 +202,8 @@ def var(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks. The variance of complex
@@ -216,7 +222,7 @@ def var(
     return _var_or_std("var", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def std(
     x: PyTree,
     axis: Axis = None,
@@ -240,7 +246,8 @@ def std(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks. The result is real.
@@ -251,7 +258,7 @@ def std(
     return _var_or_std("std", samples_of(x, axis, where, keepdims), ddof, comm)
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def prod(
     x: PyTree,
     axis: Axis = None,
@@ -273,7 +280,8 @@ def prod(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks.
@@ -311,7 +319,7 @@ def _any_or_all(name: str, decisive: bool, samples: PyTree, comm: CommLike) -> P
     return summarise(name, comm, samples, summary, lambda _, found: found == decisive)
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def any(
     x: PyTree,
     axis: Axis = None,
@@ -330,7 +338,8 @@ def any(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks. The leaves are boolean,
@@ -348,7 +357,7 @@ def any(
     return _any_or_all("any", True, samples_of(x, axis, where, keepdims), comm)
 
 
-@public("axis", "keepdims")
+@public("axis", "keepdims", sharding=ENTRIES)
 def all(
     x: PyTree,
     axis: Axis = None,
@@ -367,7 +376,8 @@ def all(
         keepdims: Whether to keep the reduced axes, with length one.
         where: A boolean mask of the entries to include: one array that broadcasts to every leaf, or
             a pytree with the structure of the data.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks. The leaves are boolean,
@@ -405,7 +415,12 @@ def _with_weights(samples: PyTree, weights: PyTree, x: PyTree, axis: Axis) -> Py
     )
 
 
-@public("axis")
+def _weighted_samples(x: PyTree, arguments: dict[str, Any]) -> PyTree:
+    axis = arguments.get("axis")
+    return _with_weights(samples_of(x, axis), arguments.get("weights"), x, axis)
+
+
+@public("axis", sharding=Entries(weights="weights", samples_of=_weighted_samples, mask="weights"))
 def average(
     x: PyTree, axis: Axis = None, *, weights: PyTree = None, comm: CommLike = None
 ) -> PyTree:
@@ -421,7 +436,8 @@ def average(
         weights: The weights of this rank's entries, as one array for all leaves or a pytree like
             ``x``. An array has the shape of the leaf, or of its reduced axes. With None, the result
             is ``mean(x, axis)``.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x`` without the reduced axes, the same on all ranks.
@@ -457,7 +473,7 @@ def average(
     return jax.tree.map(finish, samples, quotients("average", comm, samples, summary))
 
 
-@public()
+@public(sharding=Rows(("x", "weights"), "weights"))
 def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = None) -> PyTree:
     """Computes the covariance matrix of the samples of all ranks.
 
@@ -471,7 +487,8 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
             ``x``. A negative weight makes the result NaN.
         ddof: The number subtracted from the count in the divisor. It may be traced, and must be the
             same on all ranks.
-        comm: The communicator, a ``Comm`` or an mpi4py intracommunicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pytree like ``x``, the same on all ranks. Each leaf has shape ``(variables, variables)``,
@@ -510,7 +527,7 @@ def cov(x: PyTree, *, weights: PyTree = None, ddof: float = 1, comm: CommLike = 
             exponent, factor = 0, _ddof_factor(spread.weight[:1, None], ddof_array)
         else:
             exponent, factor = sums.ddof_factor(ddof_array)
-            spread = spread._replace(deviation=recentred(resolve(comm), summary(s)[0], spread))
+            spread = spread._replace(deviation=recentred(choose(comm), summary(s)[0], spread))
         matrix = scaled_far(times(spread.deviation, factor), spread.exponent + exponent)
         return jnp.squeeze(matrix).astype(float_dtype(s.x.dtype))
 

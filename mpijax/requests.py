@@ -181,7 +181,7 @@ def _start(
     """
     (handle,) = operation.bind(plan.but(num_sent=len(leaves)), [*leaves, *controls])
     return Request(
-        handle, tuple(map(placeholders.stand_in, expected.arrays)), expected.form, plan.comm
+        handle, tuple(map(placeholders.stand_in, expected.arrays)), expected.form, plan.mpi_comm
     )
 
 
@@ -300,7 +300,7 @@ def iallreduce(x: PyTree, op: Any = "sum", *, comm: CommLike = None) -> Request:
         >>> request.wait().tolist()
         [4, 6]
     """
-    plan, x = plan_for("iallreduce", comm, messages.StartedReduction()), as_arrays(x)
+    plan, x = plan_for("iallreduce", resolve(comm), messages.StartedReduction()), as_arrays(x)
     if not operators.is_function(op):
         plan, leaves = reducing.prepare(plan, x, op)
         return _start(messages.iallreduce, plan, leaves.arrays, [], leaves)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from .._primitive.operation import Arrays, Forward, Operation
 from .._primitive.plan import Options, Plan, in_words
+from . import exact_on_mesh
 from .reduce import allreduce, summing
 
 
@@ -52,6 +53,7 @@ exact_sum: Operation = Operation(
     "exact_sum",
     shape=lambda plan, shape: (1, *shape[1:]),
     transpose=_transpose,
+    on_mesh=exact_on_mesh.exact_sum,
     linearise=_linearise,
     by_rows=True,
     batch_together=True,

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
+import jax.numpy as jnp
 from jax import Array
 
 from .._platform.settings import config
 from .._primitive.operation import Arrays, Operation
 from .._primitive.plan import Options, Plan, in_words
+from .._spmd.axes import AxisComm
 from . import move
 from .reduce import summing
 
@@ -23,16 +25,23 @@ class Halo(Options):
             rank above. The entry is -1 at a boundary that is not periodic.
         is_adjoint: Whether to run the transpose, which adds the ghost cells to the cells that they
             were copied from, and then zeroes the ghost cells.
+        periodic: For a grid of mesh axes, whether each axis wraps around. All shards run one
+            program, so ``neighbours`` then lists a neighbour on every side.
     """
 
     widths: tuple[int, ...]
     neighbours: tuple[int, ...]
     is_adjoint: bool = False
+    periodic: tuple[bool, ...] = ()
 
     @property
     def own_axes(self) -> int:  # type: ignore[override]
         """The number of grid axes, along which the ranks' blocks may have different lengths."""
         return len(self.widths)
+
+    def sides(self) -> list[tuple[int, int]]:
+        """Returns the axis and the side of each face, in the order in which the faces are sent."""
+        return [(axis, side) for axis, width in enumerate(self.widths) if width for side in (0, 1)]
 
     def shared(self) -> list[str]:
         return in_words(width=self.widths)
@@ -86,8 +95,7 @@ def _face(halo: Halo, field: Array, axis: int, side: int, is_ghost: bool) -> tup
 def _by_shifts(plan: Plan[Halo], *operands: Array) -> Arrays:
     """Implements the exchange for NCCL: XLA slices out the faces, and shifts move them."""
     halo, fields = plan.options, list(operands)
-    steps = [(axis, side) for axis, width in enumerate(halo.widths) if width for side in (0, 1)]
-    for axis, side in reversed(steps) if halo.is_adjoint else steps:
+    for axis, side in reversed(halo.sides()) if halo.is_adjoint else halo.sides():
         dest, source = (halo.neighbours[2 * axis + each] for each in (side, 1 - side))
         faces = plan.using(_Faces(dest, source, halo.own_axes))
         leaving = [_face(halo, x, axis, side, halo.is_adjoint) for x in fields]
@@ -100,6 +108,32 @@ def _by_shifts(plan: Plan[Halo], *operands: Array) -> Arrays:
             fields[i] = (
                 x if source < 0 else (target.add if halo.is_adjoint else target.set)(arrived[i])
             )
+    return fields
+
+
+def _is_within_grid(halo: Halo, names: AxisComm, field: Array, face: tuple[slice, ...]) -> Array:
+    """Returns a mask of the cells of ``face`` that do not lie beyond a non-periodic boundary."""
+    mask = jnp.ones((1,) * field.ndim, bool)
+    for axis, (name, width) in enumerate(zip(names, halo.widths, strict=True)):
+        if not halo.periodic[axis]:
+            along, length = AxisComm([name]), field.shape[axis] - 2 * width
+            cells = along.rank * length + jnp.arange(-width, length + width)[face[axis]]
+            others = [i for i in range(field.ndim) if i != axis]
+            mask &= jnp.expand_dims((cells >= 0) & (cells < along.size * length), others)
+    return mask
+
+
+def _on_mesh(plan: Plan[Halo], operands: Arrays) -> Arrays:
+    """Implements the exchange for a grid of mesh axes, with a shift for each side of each axis."""
+    halo, names, fields = plan.options, cast(AxisComm, plan.comm), list(operands)
+    for axis, side in halo.sides():
+        shift = plan.using(move.Shift(2 * side - 1, halo.periodic[axis]))
+        sent = [x[_face(halo, x, axis, side, False)] for x in fields]
+        arrived = move.shift.bind(shift.replace(comm=AxisComm([names[axis]])), sent)
+        for i, x in enumerate(fields):
+            ghosts = _face(halo, x, axis, 1 - side, True)
+            filled = jnp.where(_is_within_grid(halo, names, x, ghosts), arrived[i], x[ghosts])
+            fields[i] = x.at[ghosts].set(filled)
     return fields
 
 
@@ -117,4 +151,5 @@ exchange: Operation = Operation(
         plan.but(is_adjoint=not plan.options.is_adjoint), cts
     ),
     composed=_composed,
+    on_mesh=_on_mesh,
 )

@@ -1,6 +1,6 @@
-"""Implements the reduction operators of the C++ kernels in JAX, for arrays that stay on a GPU.
+"""Implements the reduction operators of the C++ kernels in JAX, for where the kernels cannot run.
 
-on_stream.py uses these functions for the reductions that NCCL lacks. Each function merges ``a``,
+folds.py uses these functions for the reductions that NCCL and XLA lack. Each function merges ``a``,
 the operand of an earlier rank, with ``b``, that of a later rank. The results must match those of
 csrc/reduce/, where summaries.h defines the fields of each record.
 """
@@ -42,6 +42,11 @@ def _extreme(is_max: bool, a: Array, b: Array) -> Array:
     """Returns the elementwise maximum or minimum, and propagates NaN."""
     is_better = _is_below(a, b) if is_max else _is_below(b, a)
     return jnp.where(~jnp.isnan(a) & (is_better | jnp.isnan(b)), b, a)
+
+
+def _log_add_exp(a: Array, b: Array) -> Array:
+    # For complex numbers, jnp.logaddexp returns NaN if both real parts are -inf.
+    return jnp.where(b.real == -jnp.inf, a, jnp.where(a.real == -jnp.inf, b, jnp.logaddexp(a, b)))
 
 
 def _add_counts(a: Array, b: Array) -> Array:
@@ -164,6 +169,7 @@ MERGES = {
     "prod": Merge(jnp.multiply),
     "max": Merge(functools.partial(_extreme, True)),
     "min": Merge(functools.partial(_extreme, False)),
+    "logaddexp": Merge(_log_add_exp),
     "band": Merge(jnp.bitwise_and),
     "bor": Merge(jnp.bitwise_or),
     "bxor": Merge(jnp.bitwise_xor),

@@ -60,7 +60,7 @@ def _is_expected(plan: Plan[Message], leaf: int) -> bool:
 
 def _use(plan: Plan) -> CallEffect:
     """Returns the effect that marks a program as containing this point-to-point call."""
-    return CallEffect(plan.comm._id, plan.name, plan.site, is_message=True)
+    return CallEffect(plan.mpi_comm._id, plan.name, plan.site, is_message=True)
 
 
 def _transpose(plan: Plan[Message], cotangents: Arrays, forward: Forward) -> Arrays:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from .._primitive.operation import Arrays, Forward, Operation, Shape
 from .._primitive.plan import Options, Plan, in_words
+from . import on_mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +81,15 @@ def _transpose_alltoallv(plan: Plan[Capacity], cotangents: Arrays, forward: Forw
 
 barrier = Operation("barrier")
 
-bcast = Operation("bcast")
+bcast = Operation("bcast", on_mesh=on_mesh.bcast)
 
-allgather = Operation("allgather", shape=_gathered_shape, by_rows=True)
+allgather = Operation("allgather", shape=_gathered_shape, by_rows=True, on_mesh=on_mesh.allgather)
 
 gather: Operation = Operation(
     "gather",
     shape=_gathered_shape,
     transpose=lambda plan, cts, _: scatter.bind(plan, cts),
+    on_mesh=on_mesh.gather,
     by_rows=True,
 )
 
@@ -95,6 +97,7 @@ scatter: Operation = Operation(
     "scatter",
     shape=lambda plan, shape: (plan.options.rows(plan.comm.rank), *shape[1:]),
     transpose=lambda plan, cts, _: gather.bind(plan, cts),
+    on_mesh=on_mesh.scatter,
     by_rows=True,
 )
 
@@ -102,6 +105,7 @@ alltoall: Operation = Operation(
     "alltoall",
     shape=lambda plan, shape: shape,
     transpose=lambda plan, cts, _: alltoall.bind(plan, cts),
+    on_mesh=on_mesh.alltoall,
     by_rows=True,
 )
 
@@ -109,6 +113,7 @@ alltoallv: Operation = Operation(
     "alltoallv",
     shape=lambda plan, shape: (plan.options.rows, *shape[1:]),
     transpose=_transpose_alltoallv,
+    on_mesh=on_mesh.alltoallv,
     num_controls=1,
     reports=lambda plan: [jax.core.ShapedArray((plan.comm.size,), jnp.result_type(int))],
     by_rows=True,
@@ -118,4 +123,5 @@ shift: Operation = Operation(
     "shift",
     shape=lambda plan, shape: shape,
     transpose=lambda plan, cts, _: shift.bind(plan.but(offset=-plan.options.offset), cts),
+    on_mesh=on_mesh.shift,
 )

@@ -16,6 +16,7 @@ from jax import Array
 
 from .._arrays.leaves import PyTree, is_key
 from .._platform.mpi import MPI
+from .._spmd import loops
 
 # A logical operator converts its operands to booleans, and then runs as the bitwise operator.
 LOGICAL = {"land": "band", "lor": "bor", "lxor": "bxor"}
@@ -86,16 +87,23 @@ def describe(op: Callable[[Array, Array], Array], x: PyTree) -> str:
     return f"op={getattr(op, '__name__', 'a function')} #{digest:08x}"
 
 
-def fold(op: Callable[[Array, Array], Array], rows: Array) -> Array:
-    """Combines ``rows``, which holds one row for each rank, from left to right with ``op``."""
+def fold(op: Callable[[Array, Array], Array], rows: Array, count: Any = None) -> Array:
+    """Combines ``rows``, which holds one row for each rank, from left to right with ``op``.
 
-    def step(total: Array, row: Array) -> tuple[Array, None]:
-        result = op(total, row)
-        if jax.typeof(result).update(weak_type=False) != jax.typeof(row).update(weak_type=False):
+    With ``count``, which may be traced, only that many rows are combined, but at least the first.
+    """
+    if isinstance(count, int):
+        rows, count = rows[: max(count, 1)], None
+
+    def step(total: Array, numbered: tuple[Array, Array]) -> Array:
+        result = op(total, row := numbered[1])
+        if (jnp.shape(result), jnp.result_type(result)) != (row.shape, row.dtype):
             raise TypeError(
                 f"mpijax: op must keep the shape and dtype of its arguments, but turned "
                 f"{jax.typeof(row)} into {jax.typeof(result)}"
             )
-        return result, None
+        return result if count is None else jnp.where(numbered[0] < count, result, total)
 
-    return jax.lax.scan(step, rows[0], rows[1:])[0] if len(rows) > 1 else rows[0]
+    if len(rows) == 1:
+        return rows[0]
+    return loops.scan(step, rows[0], (jnp.arange(1, len(rows)), rows[1:]))

@@ -12,7 +12,7 @@ from .. import _native
 from .._arrays.leaves import Leaves, PyTree
 from .._primitive.operation import Arrays, Forward, Operation
 from .._primitive.plan import Options, Plan, in_words
-from . import move, on_stream, operators
+from . import move, on_mesh, on_stream, operators
 from .partial_derivatives import partial_derivatives
 
 _OPERATOR_CODES = {name: code for code, name in enumerate(_native.operator_names())}
@@ -192,6 +192,7 @@ move.allgather.transpose = _transpose_allgather
 allreduce: Operation = Operation(
     "allreduce",
     transpose=lambda plan, cts, _: allreduce.bind(plan, cts),
+    on_mesh=on_mesh.allreduce,
     linearise=_linearise_reduction,
     composed=on_stream.composed,
 )
@@ -199,6 +200,7 @@ allreduce: Operation = Operation(
 reduce = Operation(
     "reduce",
     transpose=_transpose_reduce,
+    on_mesh=on_mesh.reduce,
     linearise=_linearise_reduction,
     composed=on_stream.composed,
 )
@@ -206,6 +208,7 @@ reduce = Operation(
 scan: Operation = Operation(
     "scan",
     transpose=lambda plan, cts, _: scan.bind(plan.but(reverse=not plan.options.reverse), cts),
+    on_mesh=on_mesh.scan,
     linearise=_linearise_scan,
 )
 
@@ -213,6 +216,7 @@ reduce_scatter = Operation(
     "reduce_scatter",
     shape=lambda plan, shape: (1, *shape[1:]),
     transpose=_transpose_reduce_scatter,
+    on_mesh=on_mesh.reduce_scatter,
     linearise=_linearise_reduction,
     by_rows=True,
     composed=on_stream.composed,

@@ -19,6 +19,8 @@ from .._jax.private import is_eager
 from .._platform import call_sites
 from .._runtime import profiler, queue
 from .._runtime.communicator import Comm, resolve
+from .._spmd.axes import MESHES, AxisComm
+from .._spmd.global_arrays import ShardingRule, call_globally, global_mesh, is_global
 from . import rejections
 from .fast_dispatch import dispatch, hide_effect
 from .modes import strict_modes_off
@@ -123,12 +125,23 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return float0.restore(function(*args, **kwargs))
 
 
-def public(*static_names: str, is_collective: bool = True) -> Callable[[Function], Function]:
+def _meaningless_for_global_arrays(function: Callable[..., Any]) -> NotImplementedError:
+    return NotImplementedError(
+        f"mpijax: {function.__name__.lstrip('_')} has no meaning for a global array, which lies on "
+        "several devices and has no ranks. Call it inside jax.shard_map, where the shards are the "
+        "ranks. Reductions such as mpijax.sum take global arrays directly."
+    )
+
+
+def public(
+    *static_names: str, is_collective: bool = True, sharding: ShardingRule | None = None
+) -> Callable[[Function], Function]:
     """Returns the decorator for a public function, which runs each eager call as one program.
 
     Args:
         *static_names: The parameters that are static, besides ``comm``, which always is.
         is_collective: Whether to tell the other ranks of a skipped call if the function raises.
+        sharding: How to split global arrays. Without a rule, the function rejects global arrays.
     """
 
     def decorate(function: Function) -> Function:
@@ -142,22 +155,36 @@ def public(*static_names: str, is_collective: bool = True) -> Callable[[Function
             arguments = dict(zip(positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not names.issuperset(kwargs):
                 return function(*args, **kwargs)  # Python raises its usual TypeError.
-            static: dict[str, Any] = {"comm": (comm := resolve(arguments.pop("comm", None)))}
+            given, static = arguments.pop("comm", None), {}
             for name in static_names:
                 if name in arguments:
                     static[name] = arguments.pop(name)
+            needs_numpy_checks, may_be_global = False, isinstance(given, MESHES)
+            for leaf in jax.tree_util.tree_leaves(arguments):
+                if isinstance(leaf, NUMPY):
+                    # These are the codes of the 64-bit integers, and V is the code of float0.
+                    needs_numpy_checks |= leaf.dtype.char in "lLqQV"
+                else:
+                    may_be_global |= is_global(leaf)
+            if may_be_global and (mesh := global_mesh(given, arguments)):
+                if sharding is None:
+                    raise _meaningless_for_global_arrays(function)
+                signature.bind(*args, **kwargs)  # The rules rely on the required arguments.
+                with strict_modes_off():
+                    return call_globally(function, sharding, mesh, static, arguments)
+            if not is_eager() or isinstance(given, AxisComm):
+                return _trace(function, args, kwargs)
+            static["comm"] = comm = resolve(given)
             if len(static) > 1 and not _is_hashable(*static.values()):
                 return _trace(function, args, kwargs)  # Each primitive is compiled on its own.
-            for leaf in jax.tree_util.tree_leaves(arguments):
-                # These are the codes of the 64-bit integers, and V is the code of float0.
-                if isinstance(leaf, NUMPY) and leaf.dtype.char in "lLqQV":
-                    return _run_with_numpy_checks(function, comm, static, arguments)
+            if needs_numpy_checks:
+                return _run_with_numpy_checks(function, comm, static, arguments)
             return run_now(function, comm, static, arguments, call_sites.caller())
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                return run(args, kwargs) if is_eager() else _trace(function, args, kwargs)
+                return run(args, kwargs)
             except Exception as error:
                 if is_collective:
                     rejections.report(function.__name__, args, kwargs, error)

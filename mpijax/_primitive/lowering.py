@@ -79,7 +79,7 @@ def lower(
 ) -> tuple[Sequence[Any], Any]:
     """Emits the custom call ``mpijax_<name>``, and returns its results and its output token."""
     what = describe(operation, plan, ctx.avals_in)
-    header = [plan.comm._id, plan.comm._layout, stable_hash(what)]
+    header = [plan.mpi_comm._id, plan.mpi_comm._layout, stable_hash(what)]
     options = plan.options.attributes(plan)
     operators = options.pop("operators", ())
     rule = jax.ffi.ffi_lowering(

@@ -26,7 +26,8 @@ from .._jax.private import (
     pass_token,
 )
 from .._platform import cuda
-from .._runtime.communicator import CommLike, resolve
+from .._runtime.communicator import CommLike
+from .._spmd.axes import AxisComm, choose
 from . import eager, fast_dispatch, lowering
 from .anchors import anchor_of, tie
 from .modes import strict_modes_off
@@ -36,21 +37,24 @@ Arrays = Sequence[Array]
 Shape = tuple[int, ...]
 
 
-def _check_one_device(count: int) -> None:
+def _check_one_device(name: str, count: int) -> None:
     if count > 1:
         raise NotImplementedError(
-            f"mpijax: a call cannot be part of a program on {count} devices (a sharded jit, "
-            "shard_map or pmap). Start one rank for each device; or reduce with jax.lax.psum "
-            "there, and call outside on x.addressable_data(0). If a mesh has been set, call "
-            "within `with jax.set_mesh(None):`."
+            f"mpijax: {name} among MPI's ranks cannot be part of a program on {count} devices. For "
+            "a reduction, a statistic or a solver on global arrays, pass comm=mesh. Inside "
+            "shard_map, use collectives such as shift or allgather, with the mesh axes as comm. "
+            "For this process's own arrays, call within `with jax.set_mesh(None):`."
         )
 
 
 def plan_for(name: str, comm: CommLike, options: Options = NO_OPTIONS, **fields: Any) -> Plan:
     """Returns the plan of a call that the user is making now. ``fields`` are those of ``Plan``."""
-    _check_one_device(jax.sharding.get_abstract_mesh().size)
+    if isinstance(chosen := choose(comm), AxisComm):
+        # No message or profile names the line, so let all lines share their traces.
+        return Plan(name, chosen, "", options, **fields)
+    _check_one_device(name, jax.sharding.get_abstract_mesh().size)
     site, function = eager.origin(name)
-    return Plan(name, resolve(comm), site, options, function=function, **fields)
+    return Plan(name, chosen, site, options, function=function, **fields)
 
 
 class Forward(NamedTuple):
@@ -94,6 +98,8 @@ class Operation:
             function, made of calls that NCCL has and of XLA's own operations. It returns None if
             the call needs no replacement.
         lower: Emits the call. It has the signature of ``lowering.lower``.
+        on_mesh: For a communicator of mesh axes, maps the plan and the operands to the results, by
+            XLA's own collectives. It is traced in place of the primitive.
     """
 
     name: str
@@ -106,9 +112,12 @@ class Operation:
     by_rows: bool = False
     batch_together: bool = False
     stands_in: Callable[[Plan, int], bool] = lambda plan, i: False
-    use: Callable[[Plan], CallEffect] = lambda plan: CallEffect(plan.comm._id, plan.name, plan.site)
+    use: Callable[[Plan], CallEffect] = lambda plan: CallEffect(
+        plan.mpi_comm._id, plan.name, plan.site
+    )
     composed: Callable[..., Callable[..., Arrays] | None] = lambda *_: None
     lower: Callable[..., tuple[Sequence[Any], Any]] = lowering.lower
+    on_mesh: Callable[[Plan, Arrays], Arrays] | None = None
 
     @staticmethod
     def identity(name: str, transpose: Callable[[Plan, Arrays, Forward], Arrays]) -> "Operation":
@@ -136,7 +145,28 @@ class Operation:
 
     def bind(self, plan: Plan, operands: Arrays, anchor: Arrays = ()) -> list[Array]:
         """Makes the call on a flat list of leaves and controls, and returns its flat results."""
+        if isinstance(plan.comm, AxisComm):
+            return list(self._bind_on_mesh(plan, operands))
         return list(self.primitive.bind(*operands, *anchor, plan=plan, anchored=bool(anchor)))
+
+    def _bind_on_mesh(self, plan: Plan, operands: Arrays) -> Arrays:
+        """Traces the ``on_mesh`` rule. JAX differentiates it, unless ``linearise`` has a say."""
+        if self.on_mesh is None:
+            raise NotImplementedError(
+                f"mpijax: {plan.name} has no meaning among the shards of shard_map or pmap, which "
+                "run one program in step. Call it outside, among MPI's ranks."
+            )
+        rule = functools.partial(self.on_mesh, plan)
+        if not self.linearise or plan.phase != Phase.VALUE:
+            return rule(operands)
+
+        def jvp(primals: Arrays, tangents: Arrays) -> Any:
+            results, dots = self._jvp(primals, tangents, plan=plan, anchored=False)
+            return results, [ad.instantiate_zeros(dot) for dot in dots]
+
+        call = jax.custom_jvp(lambda *operands: list(rule(operands)))
+        call.defjvp(jvp)
+        return call(*operands)
 
     def bind_tangents(self, plan: Plan, operands: Arrays, values: Arrays) -> list[Array]:
         """Makes the call on tangents, with an anchor that depends on the primal ``values``."""
@@ -157,12 +187,12 @@ class Operation:
         """Runs the primitive outside ``jit``, as happens under plain ``grad`` or ``vmap``."""
         static = {"plan": plan.replace(site="")}  # All source lines share one program.
         arguments = {"operands": operands[: len(operands) - anchored]}
-        return eager.run_now(self.bind, plan.comm, static, arguments, plan.site, plan.function)
+        return eager.run_now(self.bind, plan.mpi_comm, static, arguments, plan.site, plan.function)
 
     def _lower(self, ctx: Any, *operands: Any, plan: Plan, anchored: bool) -> Sequence[Any]:
         if backends_are_initialized() and jax.device_count() > 1:
             require(Feature.SEVERAL_DEVICES)
-        _check_one_device(num_devices(ctx))
+        _check_one_device(plan.function, num_devices(ctx))
         if not fast_dispatch.is_lowering():  # The program will run through the patch of jax.jit.
             require(Feature.JAX_JIT)
             keep_with_program(ctx, self.use(plan))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from .._runtime.communicator import Comm
+from .._spmd.axes import AnyComm
 
 
 class Phase(enum.IntEnum):
@@ -58,7 +59,7 @@ class Plan(Generic[Family]):
 
     Attributes:
         name: The name of the call in error messages.
-        comm: The communicator.
+        comm: The communicator, of MPI's ranks or of mesh axes.
         site: The user's source line, as "file.py:12". It is empty in the program of an eager call.
         options: The static arguments of the operation's family.
         phase: Whether the call carries values, tangents or cotangents.
@@ -68,13 +69,19 @@ class Plan(Generic[Family]):
     """
 
     name: str
-    comm: Comm
+    comm: AnyComm
     site: str
     options: Family
     phase: Phase = Phase.VALUE
     labels: tuple[str, ...] = ()
     remark: str = ""
     function: str = ""
+
+    @property
+    def mpi_comm(self) -> Comm:
+        """The communicator of a call that has been bound as a primitive, and so is MPI's."""
+        assert isinstance(self.comm, Comm)
+        return self.comm
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some fields changed."""
@@ -98,7 +105,8 @@ class Plan(Generic[Family]):
         return [*self.options.shared(), *filter(None, [self.remark])]
 
     def __repr__(self) -> str:
-        return f"{self.name}({', '.join([*self.shared(), f'comm={self.comm._id}'])})"
+        comm = self.comm._id if isinstance(self.comm, Comm) else self.comm
+        return f"{self.name}({', '.join([*self.shared(), f'comm={comm}'])})"
 
 
 NO_OPTIONS = Options()

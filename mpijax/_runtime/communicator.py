@@ -349,7 +349,7 @@ class Comm:
 
 
 if TYPE_CHECKING:
-    CommLike: TypeAlias = Comm | MPI.Intracomm | None
+    CommLike: TypeAlias = Comm | MPI.Intracomm | str | tuple[str, ...] | jax.sharding.Mesh | None
 else:  # Evaluating MPI.Intracomm would import mpi4py.MPI, which starts MPI.
     CommLike = Any
 
@@ -398,6 +398,12 @@ def as_mpi4py(comm: Any) -> MPI.Intracomm:
     if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
         raise ValueError(
             "mpijax: comm is COMM_NULL: it has been freed, or this rank is not one of its members"
+        )
+    if isinstance(comm, str | tuple | list | jax.sharding.Mesh | jax.sharding.AbstractMesh):
+        raise TypeError(
+            "mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator here, not "
+            f"{comm!r}. Mesh axes are a communicator only inside shard_map or pmap, and not for "
+            "messages, requests, ragged calls or objects; use shift, allgather or alltoall there."
         )
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(
@@ -455,48 +461,6 @@ def world() -> Comm:
     if not placements:
         _check_running()
     return _world
-
-
-def rank(*, comm: CommLike = None) -> int:
-    """Returns the rank of this process.
-
-    Args:
-        comm: The communicator. The default is ``mpijax.world()``.
-
-    Returns:
-        A Python integer from 0 to ``size() - 1``, which is a constant under ``jax.jit``.
-
-    Communication:
-        None.
-
-    Examples:
-        On two ranks, as rank 0 sees it:
-
-        >>> mpijax.rank()
-        0
-    """
-    return (world() if comm is None else resolve(comm)).rank
-
-
-def size(*, comm: CommLike = None) -> int:
-    """Returns the number of ranks.
-
-    Args:
-        comm: The communicator. The default is ``mpijax.world()``.
-
-    Returns:
-        A Python integer. The world has one rank if the program was started without a launcher.
-
-    Communication:
-        None.
-
-    Examples:
-        On two ranks:
-
-        >>> mpijax.size()
-        2
-    """
-    return (world() if comm is None else resolve(comm)).size
 
 
 def local_rank(*, comm: CommLike = None) -> int:
@@ -573,11 +537,6 @@ def change_setting(name: str, value: Any) -> None:
         # These settings change how calls are lowered, so the compiled programs are out of date.
         jax.clear_caches()
     _world._checked_barrier(what)
-
-
-def root_in(comm: CommLike, root: Any) -> int:
-    """Checks that ``root`` is a rank of ``comm``, and returns it as a Python integer."""
-    return checks.member(root, "root", resolve(comm).size)
 
 
 def open_world(mpi: MPI.Intracomm, side: MPI.Intracomm, everyone: list[Placement]) -> None:

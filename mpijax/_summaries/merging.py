@@ -14,7 +14,8 @@ from .._primitive.modes import strict_modes_off
 from .._primitive.operation import plan_for
 from .._primitive.plan import Plan
 from .._runtime.communicator import CommLike
-from .records import Agreed, Summary
+from .._spmd.axes import AxisComm
+from .records import Agreed, BoundedCount, Summary
 
 
 def record_of(summary: Summary) -> Array:
@@ -105,11 +106,17 @@ def merge(
         remark: A description of static arguments, which must be the same on all ranks.
         count_errors: The messages to raise if a ``BoundedCount`` is out of range.
         agreed: The name and value of an argument that may be traced. The value travels with the
-            records, and all ranks raise an error if it differs between them.
+            records, and all ranks raise an error if it differs between them. The shards of a
+            ``shard_map`` run one program, so the value is not compared there.
     """
     errors = count_errors or CountErrors()
     plan, leaves, tree = plan_merge(name, comm, summaries, remark, count_errors=errors)
-    if agreed:
+    if isinstance(plan.comm, AxisComm):
+        # No kernel runs that could raise, but the shapes are static, and so are most counts.
+        for summary in leaves:
+            if isinstance(summary, BoundedCount):
+                summary.check_while_tracing(name, plan.comm.size, errors)
+    elif agreed:
         argument, value = agreed
         leaves.append(Agreed(jax.lax.stop_gradient(value)))
         plan = plan.replace(labels=(*plan.labels, argument))

@@ -24,6 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, is_inexact
 from .._arrays.scaling import scaled, weight_exponent, weighted
+from .._ops.reduce import CountErrors
 
 Axes = tuple[int, ...]
 
@@ -224,20 +225,40 @@ class BoundedCount(Summary):
 
     If the merged count exceeds the limit, all ranks raise one of the ``count_errors`` that were
     passed to ``merge``.
+
+    Attributes:
+        words: This rank's count, in the form that ``Count`` has.
+        limit: The limit, in the same form.
+        known: This rank's count and a bound on the limit as Python numbers, if tracing knows them.
     """
 
     words: Array
     limit: Array
+    known: tuple[int, float] | None = static(default=None)
     op = "bounded_count"
 
     @staticmethod
-    def of(count: int, limit: Array | None = None) -> "BoundedCount":
+    def of(count: int, limit: Array | float = math.inf) -> "BoundedCount":
         """Summarises a local count. The limit is capped at JAX's largest default integer."""
         largest = _largest_integer()
-        if limit is None:
-            return BoundedCount(_words(count), _words(largest))
-        fits = limit < float(largest)
-        return BoundedCount(_words(count), _words(jnp.where(fits, limit.astype(int), largest)))
+        if not isinstance(limit, Array):
+            return BoundedCount(_words(count), _words(int(min(limit, largest))), (count, limit))
+        capped = jnp.where(limit < float(largest), limit.astype(int), largest)
+        return BoundedCount(_words(count), _words(capped), (count, math.inf))
+
+    def check_while_tracing(self, name: str, size: int, errors: CountErrors) -> None:
+        """Raises the error that the kernel would, if each of ``size`` ranks has this count."""
+        if self.known is None:
+            return
+        total, limit = size * self.known[0], self.known[1]
+        for is_wrong, message in [
+            (total == 0, errors.if_none),
+            (limit == 0, errors.if_limit_is_zero),
+            (total > _largest_integer(), errors.if_above_int32),
+            (total > limit, errors.if_above_limit),
+        ]:
+            if is_wrong and message:
+                raise ValueError(f"mpijax: {name}: {message.format(total)}")
 
     def record(self) -> Array:
         return jnp.concatenate([self.words, self.limit])

@@ -24,7 +24,7 @@ from .._arrays.scaling import (
 )
 from .._ops.merges import rescale
 from .._primitive.modes import strict_modes_off
-from .._runtime.communicator import Comm
+from .._spmd.axes import AnyComm
 from .merging import merge
 from .moment_tangents import Perturbation
 from .records import Axes, ScaledResult, Summary, Total, stack, static, unless_zero
@@ -298,7 +298,7 @@ def _covariance_tangent(change: Perturbation, result: SpreadResult, total: Scale
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def recentred(comm: Comm, summary: Spread, result: SpreadResult) -> Array:
+def recentred(comm: AnyComm, summary: Spread, result: SpreadResult) -> Array:
     """Returns ``result.deviation``, a weighted covariance matrix, with a more accurate derivative.
 
     A dominant sample is closer to the mean than the mean's rounding error, so its deviation rounds
@@ -308,7 +308,7 @@ def recentred(comm: Comm, summary: Spread, result: SpreadResult) -> Array:
     return result.deviation
 
 
-def _recentred_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _recentred_jvp(comm: AnyComm, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (summary, result), dots = jax.lax.stop_gradient(primals), tangents[1]
     with strict_modes_off():
         halves = jnp.diagonal(result.exponent) >> 1

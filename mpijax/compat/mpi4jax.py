@@ -95,7 +95,9 @@ _identity: Operation = Operation.identity(
 
 @public()
 def _allreduce_sum(x: Array, *, comm: CommLike) -> Array:
-    return reducing.reduce_with(_sum, plan_for("allreduce", comm, reducing.Reduction()), x, "sum")
+    return reducing.reduce_with(
+        _sum, plan_for("allreduce", resolve(comm), reducing.Reduction()), x, "sum"
+    )
 
 
 def allreduce(x: Any, op: MPI.Op, *, comm: CommLike = None, token: Any = _NO_TOKEN) -> Array:

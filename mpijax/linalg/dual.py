@@ -14,8 +14,9 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._primitive.anchors import zeros_tied_to
+from .._spmd import loops
+from .._spmd.axes import AnyComm, sum_before
 from ..collectives import allgather, allreduce
-from ..comm import Comm
 from .solving import solve_hermitian
 from .vectors import adjoint_times, matmul
 
@@ -29,11 +30,11 @@ class _Tile:
     Attributes:
         first: The index of the tile's first row, counted from this rank's first row. It may be
             negative or past the end, because this rank may hold few of the tile's rows, or none.
-        comm: The communicator. The default is the world.
+        comm: The communicator.
     """
 
     first: Array
-    comm: Comm
+    comm: AnyComm
 
     def _indices(self, length: int, rows: int, start: Array, ndim: int) -> tuple[Array, Array]:
         """Returns ``length`` row indices from ``start``, clipped, and a mask of the valid ones."""
@@ -72,11 +73,11 @@ class _Factors:
         tiles: The number of tiles on all ranks.
     """
 
-    def __init__(self, a: Array, damping: Array, total: Array, comm: Comm) -> None:
+    def __init__(self, a: Array, damping: Array, total: Array, comm: AnyComm) -> None:
         self.a, self.comm = a, comm
         # Compute the offset from an allgather, because NCCL has no scan.
         rows = allgather(jnp.int32(len(a)), comm=comm)
-        self.offset = rows[: comm.rank].sum(dtype=jnp.int32)
+        self.offset = sum_before(rows, comm)
         self.tiles = (total + _TILE_ROWS - 1) // _TILE_ROWS
 
         def eliminate(j: Array, state: Any) -> Any:
@@ -99,7 +100,7 @@ class _Factors:
         )
 
     def each_tile(self, step: Any, state: Any) -> Any:
-        return lax.fori_loop(jnp.int32(0), self.tiles, step, state)
+        return loops.fori_loop(jnp.int32(0), self.tiles, step, state)
 
     def tile(self, j: Array) -> _Tile:
         return _Tile(j * _TILE_ROWS - self.offset, self.comm)
@@ -132,7 +133,7 @@ class _Factors:
         return self.substitute(self.v, self.a, False, self.substitute(self.a, self.v, True, b))
 
 
-def solve_dual(a: Array, b: Array, damping: Array, total: Array, comm: Comm) -> Array:
+def solve_dual(a: Array, b: Array, damping: Array, total: Array, comm: AnyComm) -> Array:
     """Returns the least-squares solution Aᴴy. ``total`` is the number of rows on all ranks."""
     ldl = _Factors(*lax.stop_gradient((a, damping)), total, comm)
 

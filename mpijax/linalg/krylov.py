@@ -12,8 +12,10 @@ from jax import Array, lax
 
 from .._arrays.leaves import PyTree
 from .._platform import checks
+from .._spmd import loops
+from .._spmd.axes import AnyComm
 from ..collectives import allreduce
-from ..comm import Comm, CommLike, resolve
+from ..comm import CommLike
 from .nullspaces import local_components
 from .restarts import System, is_clearly_below
 from .solving import Layout, Nullspace, Operator, Pieces, SolveInfo, solve
@@ -74,7 +76,7 @@ class _Divergence(NamedTuple):
 
 
 def cg_cycle(
-    comm: Comm, layout: Layout, system: System, residual: Array, target: Array, budget: Array
+    comm: AnyComm, layout: Layout, system: System, residual: Array, target: Array, budget: Array
 ) -> tuple[Array, Array, Array]:
     """Runs conjugate gradients until the residual's norm reaches ``target``. It is a ``Cycle``.
 
@@ -159,7 +161,7 @@ def cg_cycle(
         steps=jnp.int32(0),
         continues=jnp.bool_(True),
     )
-    end = lax.while_loop(lambda s: s.continues, step, first)
+    end = loops.while_loop(lambda s: s.continues, step, first)
     # The residual often rises at first, although the error falls. If the budget ends before any
     # iterate beats the start, shorten the last iterate so that it does. This factor is the best one
     # if the two residuals are orthogonal, as they are without a preconditioner.
@@ -169,7 +171,7 @@ def cg_cycle(
     return lax.select(is_early, shortened, layout.join(end.best)), end.steps, end.steps
 
 
-def _orthogonalise(basis: Array, w: Array, comm: Comm) -> tuple[Array, Array, Array]:
+def _orthogonalise(basis: Array, w: Array, comm: AnyComm) -> tuple[Array, Array, Array]:
     """Orthogonalises ``w`` against the rows of ``basis``, in two allreduces.
 
     It applies classical Gram-Schmidt twice. That is as accurate as modified Gram-Schmidt, which
@@ -225,7 +227,7 @@ def _best_weights(triangle: Array, rotated: Array) -> Array:
 
 def _gmres_cycle(
     restart: int,
-    comm: Comm,
+    comm: AnyComm,
     _layout: Layout,
     system: System,
     residual: Array,
@@ -268,7 +270,7 @@ def _gmres_cycle(
     first = State(
         basis, jnp.eye(restart + 1, dtype=dtype), jnp.zeros((restart, restart), dtype), jnp.int32(0)
     )
-    end = lax.while_loop(continues, step, first)
+    end = loops.while_loop(continues, step, first)
     weights = jnp.pad(_best_weights(end.triangle, end.rotations[:, 0]), (0, len(basis) - restart))
     return system.precondition(matmul(weights, end.basis)), end.steps, jnp.int32(1)
 
@@ -313,7 +315,8 @@ def cg(
         nullspace: The null space of a singular operator: ``"constant"`` for the vector of ones, or
             a sequence of vectors like ``b`` that span it. They need not be orthonormal. ``b`` is
             projected off them, and the result is the solution of least norm, ``pinv(A) @ b``.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pair ``(x, info)``: this rank's part of the solution, with the structure and shapes of
@@ -338,9 +341,8 @@ def cg(
         >>> [round(entry, 3) for entry in x.tolist()], bool(info.converged)
         ([1.0, 0.5], True)
     """
-    comm = resolve(comm)
     return solve(
-        functools.partial(cg_cycle, comm),
+        cg_cycle,
         operator,
         b,
         x0,
@@ -390,7 +392,8 @@ def gmres(
         nullspace: The vectors that a singular operator maps to zero, as for ``cg``. The result is
             ``pinv(A) @ b``. If the operator's adjoint has a different null space, finding that
             takes another solve for each vector. No null vector may lie in the operator's range.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pair ``(x, info)``: this rank's part of the solution, with the structure and shapes of
@@ -415,8 +418,7 @@ def gmres(
         >>> [round(entry, 3) for entry in x.tolist()], bool(info.converged)
         ([1.0, -0.5], True)
     """
-    comm = resolve(comm)
-    cycle = functools.partial(_gmres_cycle, checks.within(restart, "restart", 1, 2**15), comm)
+    cycle = functools.partial(_gmres_cycle, checks.within(restart, "restart", 1, 2**15))
     return solve(
         cycle,
         operator,

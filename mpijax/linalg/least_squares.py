@@ -1,6 +1,5 @@
 """Solves damped least-squares problems whose rows are split over the ranks."""
 
-import functools
 import math
 from typing import Any
 
@@ -13,11 +12,13 @@ from .._arrays.leaves import PyTree, as_arrays, label, widened
 from .._arrays.scaling import exponent_of, scaled, weight_exponent
 from .._primitive.eager import public
 from .._primitive.scale_hints import scale_hint
+from .._spmd.axes import AnyComm, choose
+from .._spmd.splits import Rows
 from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
 from .._summaries.samples import as_real
 from ..collectives import allgather, allreduce, bcast, reduce_scatter
-from ..comm import Comm, CommLike, resolve
+from ..comm import CommLike
 from .dual import solve_dual
 from .krylov import cg_cycle
 from .solving import Layout, SolveInfo, solve, solve_hermitian
@@ -68,7 +69,7 @@ def _gram(a: Array) -> Array:
     return lax.complex(_gram(a.real) + _gram(a.imag), mixed - mixed.T)
 
 
-def _solve_normal(a: Array, b: Array, damping: Array, comm: Comm) -> Array:
+def _solve_normal(a: Array, b: Array, damping: Array, comm: AnyComm) -> Array:
     """Solves the normal equations by a Cholesky factorisation, which every rank computes."""
     # Use two calls, so that JAX sees that the matrix does not depend on `b`, and can transpose.
     gram, rhs = allreduce(_gram(a), comm=comm), allreduce(adjoint_times(a, b), comm=comm)
@@ -83,7 +84,7 @@ def _solve_normal(a: Array, b: Array, damping: Array, comm: Comm) -> Array:
 
 
 def _solve_by_cg(
-    a: Array, b: Array, damping: Array, tol: Any, maxiter: Any, must_converge: bool, comm: Comm
+    a: Array, b: Array, damping: Array, tol: Any, maxiter: Any, must_converge: bool, comm: AnyComm
 ) -> tuple[Array, SolveInfo]:
     """Solves the normal equations by conjugate gradients, without forming AᴴA.
 
@@ -104,7 +105,7 @@ def _solve_by_cg(
 
     tol = float(jnp.finfo(a.dtype).eps) ** (2 / 3) if tol is None else tol
     part, info = solve(
-        functools.partial(cg_cycle, comm),
+        cg_cycle,
         operator,
         back(b),
         tol=tol,
@@ -116,7 +117,7 @@ def _solve_by_cg(
     return whole(part), info
 
 
-@public("method", "return_info")
+@public("method", "return_info", sharding=Rows(("a", "b")))
 def lstsq(
     a: PyTree,
     b: Array,
@@ -149,7 +150,8 @@ def lstsq(
             float64.
         maxiter: The largest number of iterations of ``"cg"``, with the default of ``cg``.
         return_info: Whether to return a ``SolveInfo`` too.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         The solution x, the same on all ranks. It has the structure of ``a``, and each leaf has the
@@ -180,7 +182,7 @@ def lstsq(
     """
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"mpijax: method={method!r} must be one of {', '.join(_METHODS)}")
-    comm, tree = resolve(comm), a
+    comm, tree = choose(comm), a
     a, b, layout = _as_matrix(tree, b)
     rows, columns = a.shape
     real = jnp.finfo(a.dtype).dtype

@@ -7,8 +7,9 @@ ranks, or is zero. ``None`` is the basis of an operator that has no null space.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._spmd import loops
+from .._spmd.axes import AnyComm
 from ..collectives import allreduce
-from ..comm import Comm
 from .vectors import matmul, norm
 
 Basis = Array | None
@@ -23,14 +24,14 @@ def local_components(basis: Array, v: Array) -> Array:
     return matmul(basis, v.conj()).conj()
 
 
-def project(basis: Basis, v: Array, comm: Comm) -> Array:
+def project(basis: Basis, v: Array, comm: AnyComm) -> Array:
     """Returns ``v`` without its components along the rows of ``basis``, in one allreduce."""
     if basis is None:
         return v
     return v - matmul(allreduce(local_components(basis, v), comm=comm), basis)
 
 
-def project_accurately(basis: Basis, v: Array, comm: Comm) -> Array:
+def project_accurately(basis: Basis, v: Array, comm: AnyComm) -> Array:
     """Projects ``v`` with an error that is small relative to the result, and not just to ``v``.
 
     This is Kahan's "twice is enough". If a second projection still removes most of the vector, then
@@ -43,21 +44,21 @@ def project_accurately(basis: Basis, v: Array, comm: Comm) -> Array:
     return twice * (2 * norm(twice, comm=comm) >= norm(once, comm=comm))
 
 
-def orthonormalise(vectors: Array, comm: Comm) -> Array:
+def orthonormalise(vectors: Array, comm: AnyComm) -> Array:
     """Returns a basis of the span of the rows of ``vectors``, by Gram-Schmidt applied twice.
 
     A row that is zero, or a combination of earlier rows, becomes a row of zeros.
     """
     negligible = (_DEPENDENT * jnp.finfo(vectors.dtype).eps) ** 2
 
-    def add(basis: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(basis: Array, row: tuple[Array, Array]) -> Array:
         v, position = row
         size = norm(lax.stop_gradient(v), comm=comm)
         v = project(basis, project(basis, v * (1 / jnp.where(size == 0, 1, size)), comm), comm)
         square = allreduce(jnp.sum((v.conj() * v).real), comm=comm)
         is_dependent = square <= negligible
         factor = ~is_dependent * lax.rsqrt(jnp.where(is_dependent, 1, square))
-        return basis + position[:, None] * (factor * v), None
+        return basis + position[:, None] * (factor * v)
 
     positions = jnp.eye(len(vectors), dtype=vectors.dtype)
-    return lax.scan(add, jnp.zeros_like(vectors), (vectors, positions))[0]
+    return loops.scan(add, jnp.zeros_like(vectors), (vectors, positions))

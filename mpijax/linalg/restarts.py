@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..comm import Comm
+from .._spmd import loops
+from .._spmd.axes import AnyComm
 from .nullspaces import Basis, project, project_accurately
 from .vectors import norm
 
@@ -82,7 +83,7 @@ def run_cycles(
     b: Array,
     start: Array | None,
     limits: tuple[Array, Array, Array],
-    comm: Comm,
+    comm: AnyComm,
 ) -> Outcome:
     """Repeats ``cycle`` until the solve converges, runs out of work, or stops improving.
 
@@ -125,13 +126,15 @@ def run_cycles(
     else:
         start = lax.select(scale != 0, start, jnp.zeros_like(start))
         first = with_residual(project(system.right, start, comm))
-    end = lax.while_loop(continues, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True)))
+    end = loops.while_loop(
+        continues, improve, _State(*first, jnp.int32(0), budget, jnp.bool_(True))
+    )
     x = project(system.right, end.x, comm) * jnp.where(jnp.isnan(end.size), jnp.nan, 1)
     converged = (end.size <= target) & jnp.isfinite(end.size)
     return Outcome(x, end.size, scale, converged, end.iterations, end.budget)
 
 
-def rounding_level(operator: FlatOperator, x: Array, comm: Comm) -> Array:
+def rounding_level(operator: FlatOperator, x: Array, comm: AnyComm) -> Array:
     """Returns the norm up to which an error in ``operator(x)`` may be due to rounding.
 
     A factor that is not a power of two changes nothing in a linear function but its rounding. So
@@ -142,7 +145,9 @@ def rounding_level(operator: FlatOperator, x: Array, comm: Comm) -> Array:
     return _ROUNDING_MARGIN * norm(difference, comm=comm)
 
 
-def is_limited_by_rounding(system: System, outcome: Outcome, is_needed: Array, comm: Comm) -> Array:
+def is_limited_by_rounding(
+    system: System, outcome: Outcome, is_needed: Array, comm: AnyComm
+) -> Array:
     """Returns whether the residual is as small as the arithmetic allows.
 
     The operator is applied only if ``is_needed``. Otherwise the result may be False regardless.
@@ -151,7 +156,7 @@ def is_limited_by_rounding(system: System, outcome: Outcome, is_needed: Array, c
     is_tiny = size <= float(jnp.finfo(size.dtype).eps) ** (2 / 3) * scale
     is_in_doubt = is_needed & ~is_tiny & (size <= _LARGEST_EXCUSED * scale)
     # This loop runs once or not at all. Under vmap, a `cond` could not communicate.
-    _, level = lax.while_loop(
+    _, level = loops.while_loop(
         lambda state: state[0],
         lambda _: (jnp.bool_(False), rounding_level(system.operator, outcome.x, comm)),
         (is_in_doubt, jnp.zeros_like(size)),

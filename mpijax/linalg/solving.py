@@ -10,11 +10,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.leaves import PyTree, as_arrays, widened
+from .._jax.linear_solve import without_casts
 from .._primitive.modes import strict_modes_off
+from .._spmd.axes import (
+    AnyComm,
+    AxisComm,
+    as_invariant,
+    as_varying,
+    checks_varying_axes,
+    choose,
+    varying_axes,
+    varying_like,
+)
+from .._spmd.global_arrays import call_with_operators, global_mesh
 from .._summaries.merging import merge
 from .._summaries.records import Total
 from .._summaries.samples import as_real
-from ..comm import Comm
+from ..comm import CommLike
 from .nullspaces import Basis, orthonormalise, project
 from .restarts import (
     Cycle,
@@ -52,9 +64,18 @@ class SolveInfo(NamedTuple):
     residual: Array
 
 
+def _linear_solve(operator: FlatOperator, b: Array, *solvers: Any, **options: Any) -> Any:
+    """Calls ``lax.custom_linear_solve``, in a way that also works inside ``shard_map``."""
+
+    def call(b: Array) -> Any:
+        return lax.custom_linear_solve(operator, b, *solvers, **options)
+
+    return without_casts(call, b) if checks_varying_axes() else call(b)
+
+
 def solve_hermitian(operator: FlatOperator, b: Array, inverse: FlatOperator) -> Array:
     """Returns ``inverse(b)``, differentiated implicitly as the solution of ``operator(x) = b``."""
-    return lax.custom_linear_solve(
+    return _linear_solve(
         operator, b, lambda _, b: inverse(b), lambda _, b: inverse(b.conj()).conj()
     )
 
@@ -116,7 +137,7 @@ def _null_vectors(nullspace: Nullspace, b: PyTree, layout: Layout, rhs: Array) -
             raise ValueError(
                 f'mpijax: nullspace={nullspace!r} must be "constant", or a list of vectors like b'
             )
-        return jnp.ones((1, len(rhs)), rhs.dtype)
+        return varying_like(jnp.ones((1, len(rhs)), rhs.dtype), rhs)
     is_stacked = hasattr(b, "shape") and getattr(nullspace, "ndim", None) == len(b.shape) + 1
     if not isinstance(nullspace, Sequence) and not is_stacked:
         raise TypeError(
@@ -124,7 +145,7 @@ def _null_vectors(nullspace: Nullspace, b: PyTree, layout: Layout, rhs: Array) -
             "pass [vector]"
         )
     rows = [layout.flatten(v, f"nullspace[{i}]")[None] for i, v in enumerate(nullspace)]
-    return lax.concatenate(rows, 0) if rows else None
+    return varying_like(lax.concatenate(rows, 0), rhs) if rows else None
 
 
 class _Limits(NamedTuple):
@@ -138,7 +159,9 @@ class _Limits(NamedTuple):
     is_truncated: Array
 
 
-def _limits(tol: Any, atol: Any, maxiter: Any, is_cold: bool, entries: int, comm: Comm) -> _Limits:
+def _limits(
+    tol: Any, atol: Any, maxiter: Any, is_cold: bool, entries: int, comm: AnyComm
+) -> _Limits:
     """Returns the limits, and raises on all ranks if the arguments differ between them."""
     given = [as_real(tol, "tol"), as_real(atol, "atol")]
     given.append(as_real(-jnp.inf if maxiter is None else maxiter, "maxiter"))
@@ -182,7 +205,7 @@ class _Solver:
     cycle: Cycle
     limits: _Limits
     must_converge: bool
-    comm: Comm
+    comm: AnyComm
 
     def _run(
         self, system: System, b: Array, start: Array | None, is_value: Array, is_valid: Any
@@ -237,10 +260,13 @@ class _Solver:
                 return _without_flag(extended(_with_flag(v, flagged)))
 
             flat = System(operator, precondition, *bases)
-            x, info = self._run(flat, _without_flag(flagged), start, flagged[-1] != 0, is_valid)
-            return _with_flag(x, flagged), info
+            is_value = as_invariant(flagged[-1] != 0, self.comm)
+            x, info = self._run(flat, _without_flag(flagged), start, is_value, is_valid)
+            # With check_vma, JAX requires the same varying axes of all results of a solve.
+            axes = varying_axes(flagged)
+            return _with_flag(x, flagged), jax.tree.map(lambda y: as_varying(y, axes), info)
 
-        x, info = lax.custom_linear_solve(
+        x, info = _linear_solve(
             lambda v: _with_flag(system.operator(_without_flag(v)), v),
             _with_flag(b, jnp.full(1, is_value, b.dtype)),
             functools.partial(run, system.precondition, (left, right)),
@@ -248,7 +274,7 @@ class _Solver:
             symmetric=is_symmetric,
             has_aux=True,
         )
-        return _without_flag(x), info
+        return _without_flag(x), jax.tree.map(lambda y: as_invariant(y, self.comm), info)
 
     def left_nullspace(
         self, operator: FlatOperator, precondition: FlatOperator, right: Array
@@ -283,6 +309,14 @@ class _Solver:
         return orthonormalise(vectors, comm), found.all()
 
 
+def _with_type_of_products(b: Array, operator: FlatOperator, comm: AnyComm) -> Array:
+    """Lets ``b`` vary along the mesh axes along which the solution does, as ``check_vma`` needs."""
+    if not isinstance(comm, AxisComm) or not checks_varying_axes():
+        return b
+    b = as_varying(b, comm)
+    return as_varying(b, varying_axes(jax.eval_shape(operator, b)))
+
+
 @strict_modes_off()
 def solve(
     cycle: Callable[..., Any],
@@ -295,24 +329,31 @@ def solve(
     maxiter: Any,
     M: Operator | None = None,
     nullspace: Nullspace = None,
-    comm: Comm,
+    comm: CommLike,
     is_hermitian: bool = False,
     must_converge: bool = False,
 ) -> tuple[PyTree, SolveInfo]:
-    """Solves ``operator(x) = b`` by repeating ``cycle``, which takes a ``Layout`` first.
+    """Solves ``operator(x) = b`` by repeating ``cycle``, which first takes ``comm`` and a layout.
 
     With ``must_converge``, an unconverged solution is NaN. The other arguments and the result are
     those of ``cg`` and ``gmres``.
     """
-    b = as_arrays(b, "b")
+    arrays = {"b": b, "x0": x0, "tol": tol, "atol": atol, "maxiter": maxiter}
+    static: dict[str, Any] = {"is_hermitian": is_hermitian, "must_converge": must_converge}
+    (static if isinstance(nullspace, str) else arrays)["nullspace"] = nullspace
+    if mesh := global_mesh(comm, arrays):
+        on_whole_vectors = functools.partial(solve, cycle, **static)
+        operators = {"operator": operator, "M": M}
+        return call_with_operators(on_whole_vectors, ("b", None), mesh, operators, **arrays)
+    b, comm = as_arrays(b, "b"), choose(comm)
     layout = Layout(b, jnp.result_type(*map(widened, leaves_of(b, "b"))))
-    rhs = layout.flatten(b, "b")
-    start = None if x0 is None else lax.stop_gradient(layout.flatten(x0, "x0"))
+    rhs = _with_type_of_products(layout.flatten(b, "b"), layout.flat(operator, "operator"), comm)
+    start = None if x0 is None else varying_like(lax.stop_gradient(layout.flatten(x0, "x0")), rhs)
     multiply = layout.flat(operator, "operator")
     precondition = (lambda v: v) if M is None else layout.flat(M, "M")
     vectors = _null_vectors(nullspace, b, layout, rhs)
     limits = _limits(tol, atol, maxiter, x0 is None, len(rhs), comm)
-    solver = _Solver(functools.partial(cycle, layout), limits, must_converge, comm)
+    solver = _Solver(functools.partial(cycle, comm, layout), limits, must_converge, comm)
 
     right: Basis = None if vectors is None else orthonormalise(vectors, comm)
     left, is_valid = right, jnp.bool_(True)

@@ -12,6 +12,7 @@ from .. import extremes, reductions
 from .._arrays.leaves import PyTree, as_arrays, float_dtype, widened
 from .._arrays.scaling import scaled, weight_exponent
 from .._primitive.eager import public
+from .._spmd.splits import Vectors
 from .._summaries.merging import merge
 from .._summaries.records import ScaledSum, Total
 from ..comm import CommLike
@@ -42,7 +43,7 @@ def check_same_shapes(x: PyTree, argument: str, like: PyTree, other: str) -> Non
         )
 
 
-@public()
+@public(sharding=Vectors(("x", "y")))
 def vdot(x: PyTree, y: PyTree, *, comm: CommLike = None) -> Array:
     """Computes the inner product of two vectors that are split over the ranks.
 
@@ -51,7 +52,8 @@ def vdot(x: PyTree, y: PyTree, *, comm: CommLike = None) -> Array:
     Args:
         x: This rank's part of the vector that is conjugated: an array, or a pytree of arrays.
         y: This rank's part of the other vector, with the structure and shapes of ``x``.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A scalar, the same on all ranks.
@@ -99,7 +101,7 @@ def _p_norm(magnitudes: Array, ord: float, comm: CommLike) -> Array:
     return unit * total ** (1 / ord)
 
 
-@public("ord")
+@public("ord", sharding=Vectors(("x",)))
 def norm(x: PyTree, ord: float = 2, *, comm: CommLike = None) -> Array:
     """Computes the norm of a vector that is split over the ranks.
 
@@ -109,7 +111,8 @@ def norm(x: PyTree, ord: float = 2, *, comm: CommLike = None) -> Array:
     Args:
         x: This rank's part of the vector: an array, or a pytree of arrays.
         ord: The order of the norm, a Python number from 1 to ``inf``.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A real scalar, the same on all ranks.

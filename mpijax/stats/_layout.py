@@ -8,7 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, widened
+from .._spmd.splits import Rows
 from .._summaries.samples import as_array
+
+# A global array of chains is split between the chains, so that each device has whole chains.
+CHAINS = Rows(("x",))
 
 
 def as_chains(x: PyTree) -> PyTree:

@@ -17,7 +17,7 @@ from .._summaries.records import BoundedCount
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _mixing, _printing
-from ._layout import as_chains
+from ._layout import CHAINS, as_chains
 from ._mixing import MIN_DRAWS, Mixing, split_chains
 
 
@@ -76,7 +76,7 @@ def _finish(draws: int, spread: SpreadResult, count: Any, sums: Any) -> ChainSta
     return ChainStats(mean, variance, error, total / ess, ess, r_hat, count.as_integer())
 
 
-@public("max_lag")
+@public("max_lag", sharding=CHAINS)
 def chain_stats(x: PyTree, *, max_lag: int | None = None, comm: CommLike = None) -> PyTree:
     """Computes the mean of Markov chains, its standard error, and convergence diagnostics.
 
@@ -89,7 +89,8 @@ def chain_stats(x: PyTree, *, max_lag: int | None = None, comm: CommLike = None)
             Ranks may have different numbers of chains, but the same number of draws.
         max_lag: The largest lag at which autocorrelations count, which also limits the size of the
             message. Keep it well above ``tau``. By default all lags count.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A ``ChainStats``, or for a pytree a ``ChainStats`` at each leaf. All ranks get the same

@@ -8,6 +8,7 @@ from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, is_inexact
 from .._primitive.modes import strict_modes_off
+from .._spmd.axes import checks_varying_axes, varying_like
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
@@ -57,7 +58,8 @@ def derived(
         x: This rank's draws: a pytree of arrays of shape (chains, draws, ...), all with the same
             numbers of chains and draws.
         max_lag: The largest lag at which autocorrelations count, as in ``chain_stats``.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A ``DerivedStats`` at each leaf of the result of ``f``. All ranks get the same result.
@@ -81,7 +83,14 @@ def derived(
     with strict_modes_off():
         x, _ = as_draws(as_chains(x))
     means = mean(x, (0, 1), comm=comm)
-    value, derivative = jax.linearize(lambda means: as_arrays(f(means), "f's result"), means)
+
+    def at(means: PyTree) -> PyTree:
+        return as_arrays(f(means), "f's result")
+
+    # Inside shard_map, the derivative must accept the draws, which vary between the shards.
+    value, derivative = jax.linearize(at, varying_like(means, x))
+    if checks_varying_axes():
+        value = at(means)
     if not all(map(is_inexact, jax.tree.leaves(value))):
         raise TypeError("mpijax: f must give floating-point numbers, since it is differentiated")
     with strict_modes_off():

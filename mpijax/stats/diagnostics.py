@@ -15,9 +15,10 @@ from jax import Array, lax
 
 from .._arrays.leaves import PyTree, widened
 from .._primitive.eager import public
+from .._spmd.axes import AnyComm, choose
 from .._summaries.merging import merge
-from ..comm import Comm, CommLike, resolve
-from ._layout import as_chains, check_method
+from ..comm import CommLike
+from ._layout import CHAINS, as_chains, check_method
 from ._mixing import MIN_DRAWS, Mixing, split_chains, summary_of_scores
 from .chains import chain_stats_for
 from .quantiles import SampleCount, interpolate, normal_scores, select
@@ -26,10 +27,12 @@ from .quantiles import SampleCount, interpolate, normal_scores, select
 # ranks, and the communicator. It returns one or more series of split chains, and the diagnostic
 # reports the worst series. The series are stacked, so that they share their compiled code and their
 # collectives.
-Transform = Callable[[Array, Callable[[Array], SampleCount], Comm], Array]
+Transform = Callable[[Array, Callable[[Array], SampleCount], AnyComm], Array]
 
 
-def _quantile_bracket(x: Array, count: Array, twentieths: Array, comm: Comm) -> tuple[Array, ...]:
+def _quantile_bracket(
+    x: Array, count: Array, twentieths: Array, comm: AnyComm
+) -> tuple[Array, ...]:
     """Finds the two samples on either side of the quantile at the level ``twentieths / 20``.
 
     Returns both samples, and the fraction of the way from the lower to the upper sample at which
@@ -42,7 +45,7 @@ def _quantile_bracket(x: Array, count: Array, twentieths: Array, comm: Comm) -> 
     return low, high, (rest % 20).astype(x.dtype) / 20
 
 
-def _folded(split: Array, counted: SampleCount, comm: Comm) -> tuple[Array, Array]:
+def _folded(split: Array, counted: SampleCount, comm: AnyComm) -> tuple[Array, Array]:
     """Returns values that sort as the distances from the median do, and whether any is NaN."""
     low, high, fraction = _quantile_bracket(split, counted.samples, jnp.asarray(10), comm)
     has_nan = counted.has_nan | jnp.isinf(low) | jnp.isinf(high)
@@ -57,7 +60,7 @@ def _folded(split: Array, counted: SampleCount, comm: Comm) -> tuple[Array, Arra
 def _normal_score_series(plain: bool, folded: bool) -> Transform:
     """Returns the transform to normal scores of the plain draws, the folded draws, or both."""
 
-    def scores(x: Array, count: Callable[[Array], SampleCount], comm: Comm) -> Array:
+    def scores(x: Array, count: Callable[[Array], SampleCount], comm: AnyComm) -> Array:
         split = split_chains(x)
         counted = count(split)
         series = [(split, counted.has_nan)] if plain else []
@@ -73,7 +76,7 @@ def _normal_score_series(plain: bool, folded: bool) -> Transform:
 def _quantile_indicators(*twentieths: int) -> Transform:
     """Returns the transform to indicators of the quantiles at the levels ``twentieths / 20``."""
 
-    def indicators(x: Array, count: Callable[[Array], SampleCount], comm: Comm) -> Array:
+    def indicators(x: Array, count: Callable[[Array], SampleCount], comm: AnyComm) -> Array:
         counted, levels = count(x), jnp.asarray(twentieths)[:, None, None]
         low, high, fraction = _quantile_bracket(x, counted.samples, levels, comm)
         # No draw lies between `low` and `high`, so `low` serves as the quantile. Next to an
@@ -101,7 +104,7 @@ _ESS: dict[str, Transform] = {
 }
 
 
-def _rank_diagnostic(name: str, method: str, x: Array, comm: Comm) -> Array:
+def _rank_diagnostic(name: str, method: str, x: Array, comm: AnyComm) -> Array:
     """Computes "rhat" or "ess" of one leaf by a rank-based method.
 
     Returns the largest R-hat or the smallest ESS among the method's series, and among the real and
@@ -141,7 +144,7 @@ def _chain_stats_field(name: str, method: str, field: str, x: PyTree, comm: Comm
     return jax.tree.map(lambda _, each: getattr(each, field), x, stats)
 
 
-@public("method")
+@public("method", sharding=CHAINS)
 def rhat(x: PyTree, method: str = "rank", *, comm: CommLike = None) -> PyTree:
     """Computes R-hat, the potential scale reduction factor of split Markov chains.
 
@@ -155,7 +158,8 @@ def rhat(x: PyTree, method: str = "rank", *, comm: CommLike = None) -> PyTree:
         method: ``"z_scale"`` rank-normalises the draws. ``"folded"`` rank-normalises their
             distances from the median. ``"rank"`` returns the larger of those two results.
             ``"split"`` uses the draws as they are.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         An array of shape (...) for each leaf of ``x``. All ranks get the same result.
@@ -179,11 +183,11 @@ def rhat(x: PyTree, method: str = "rank", *, comm: CommLike = None) -> PyTree:
     if method == "split":
         return _chain_stats_field("rhat", method, "r_hat", x, comm)
     return jax.tree.map(
-        lambda leaf: _rank_diagnostic("rhat", method, leaf, resolve(comm)), as_chains(x)
+        lambda leaf: _rank_diagnostic("rhat", method, leaf, choose(comm)), as_chains(x)
     )
 
 
-@public("method")
+@public("method", sharding=CHAINS)
 def ess(x: PyTree, method: str = "bulk", *, comm: CommLike = None) -> PyTree:
     """Computes the effective sample size of Markov chains.
 
@@ -197,7 +201,8 @@ def ess(x: PyTree, method: str = "bulk", *, comm: CommLike = None) -> PyTree:
             from the median. ``"tail"`` returns the smaller of the effective sample sizes of the 5 %
             and the 95 % quantile, and ``"median"`` that of the median. ``"mean"`` uses the draws as
             they are.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         An array of shape (...) for each leaf of ``x``. All ranks get the same result.
@@ -222,11 +227,11 @@ def ess(x: PyTree, method: str = "bulk", *, comm: CommLike = None) -> PyTree:
     if method == "mean":
         return _chain_stats_field("ess", method, "ess", x, comm)
     return jax.tree.map(
-        lambda leaf: _rank_diagnostic("ess", method, leaf, resolve(comm)), as_chains(x)
+        lambda leaf: _rank_diagnostic("ess", method, leaf, choose(comm)), as_chains(x)
     )
 
 
-@public()
+@public(sharding=CHAINS)
 def mcse(x: PyTree, *, comm: CommLike = None) -> PyTree:
     """Computes the Monte Carlo standard error of the mean of Markov chains.
 
@@ -235,7 +240,8 @@ def mcse(x: PyTree, *, comm: CommLike = None) -> PyTree:
     Args:
         x: This rank's draws: an array of shape (chains, draws, ...), or a pytree of such arrays.
             Ranks may have different numbers of chains, but the same number of draws.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         An array of shape (...) for each leaf of ``x``. All ranks get the same result.

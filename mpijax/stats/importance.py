@@ -9,6 +9,7 @@ from jax import Array
 from .._arrays.leaves import PyTree, widened
 from .._arrays.scaling import exponent_of, scaled
 from .._primitive.eager import public
+from .._spmd.splits import Rows
 from .._summaries.merging import merge
 from .._summaries.samples import as_array, as_mask
 from .._summaries.spread import Spread, SpreadResult
@@ -67,7 +68,7 @@ def _safe_sqrt(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-@public()
+@public(sharding=Rows(("log_w", "values", "where"), "where"))
 def importance_stats(
     log_w: Array, values: PyTree = None, *, where: Array | None = None, comm: CommLike = None
 ) -> ImportanceStats:
@@ -81,7 +82,8 @@ def importance_stats(
         values: A pytree of arrays of shape (samples, ...) to average, or None.
         where: A boolean mask that broadcasts to (samples,). A sample for which it is False does not
             count at all.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         An ``ImportanceStats``, whose means and their errors have the shape (...). All ranks get the

@@ -11,6 +11,8 @@ from jax import Array
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
+from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh
+from .._spmd.splits import Rows
 from .._summaries.merging import local_result, merge
 from .._summaries.records import Count
 from .._summaries.samples import as_array
@@ -27,6 +29,23 @@ _Compensated.__module__ = _Running.__module__ = __name__
 def _moments_of_batch(x: Array, weights: Array | None) -> _Running:
     each = None if weights is None else per_row(weights, x).astype(x.real.dtype)
     return local_result(Batch(x, each))
+
+
+def _of_local_samples(x: PyTree, weights: Array | None) -> "Moments":
+    x = jax.tree.map(lambda leaf: jnp.atleast_1d(widened(leaf)), as_arrays(x))
+    weights = None if weights is None else jnp.atleast_1d(as_array(weights, "weights"))
+    if weights is not None and jnp.iscomplexobj(weights):
+        raise TypeError("mpijax: weights must be real")
+    if weights is not None and weights.ndim != 1:
+        raise ValueError(f"mpijax: weights has shape {weights.shape}, but must be (samples,)")
+    rows = len(jax.tree.leaves(x)[0] if weights is None else weights)
+    running = jax.tree.map(lambda leaf: _moments_of_batch(leaf, weights), as_rows(x, rows, "x"))
+    return Moments(Count.of((rows,), (0,), None), running)
+
+
+def _of_all_shards(x: PyTree, weights: Array | None, *, comm: CommLike) -> "Moments":
+    """Returns the moments of a global array. They are replicated, and describe the whole array."""
+    return _of_local_samples(x, weights).allreduce(comm=comm)
 
 
 def _map_running(function: Any, *trees: PyTree) -> PyTree:
@@ -93,15 +112,9 @@ class Moments:
         Communication:
             None.
         """
-        x = jax.tree.map(lambda leaf: jnp.atleast_1d(widened(leaf)), as_arrays(x))
-        weights = None if weights is None else jnp.atleast_1d(as_array(weights, "weights"))
-        if weights is not None and jnp.iscomplexobj(weights):
-            raise TypeError("mpijax: weights must be real")
-        if weights is not None and weights.ndim != 1:
-            raise ValueError(f"mpijax: weights has shape {weights.shape}, but must be (samples,)")
-        rows = len(jax.tree.leaves(x)[0] if weights is None else weights)
-        running = jax.tree.map(lambda leaf: _moments_of_batch(leaf, weights), as_rows(x, rows, "x"))
-        return Moments(Count.of((rows,), (0,), None), running)
+        if mesh := local_mesh(arrays := {"x": x, "weights": weights}):
+            return call_globally(_of_all_shards, Rows(("x", "weights")), mesh, {}, arrays)
+        return _of_local_samples(x, weights)
 
     def update(self, x: PyTree, weights: Array | None = None) -> "Moments":
         """Adds a batch of samples.
@@ -139,12 +152,13 @@ class Moments:
             _map_running(_Running.merge, self._running, other._running),
         )
 
-    @public()
+    @public(sharding=ShardingRule())
     def allreduce(self, *, comm: CommLike = None) -> "Moments":
         """Combines the moments of all ranks.
 
         Args:
-            comm: The communicator. The default is the world.
+            comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+                program the arrays' mesh.
 
         Returns:
             The moments of the samples of all ranks. All ranks get the same result.

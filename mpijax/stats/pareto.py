@@ -2,19 +2,23 @@
 
 import math
 import sys
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._ops.reduce import CountErrors
 from .._platform import checks
 from .._primitive.eager import public
+from .._spmd.axes import choose
+from .._spmd.splits import Rows
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount
 from .._summaries.samples import as_real
 from ..collectives import allgather
-from ..comm import CommLike, resolve
+from ..comm import CommLike
 from ..logspace import log_softmax
 from ._layout import as_log_weights
 
@@ -99,7 +103,16 @@ def _smooth_tail(largest: Array, tail_length: Array) -> tuple[Array, Array, Arra
     return in_tail & usable & jnp.isfinite(shape), smoothed, jnp.where(usable, shape, jnp.inf)
 
 
-@public("max_tail")
+def _max_count(max_tail: int, r_eff: Any) -> Any:
+    """Returns the most weights whose tail fits in ``max_tail``, or 0 if ``r_eff`` is invalid.
+
+    The result is a Python number if ``r_eff`` is, so that the count can be checked while tracing.
+    """
+    xp: Any = jnp if isinstance(r_eff, Array) else np
+    return xp.where(r_eff > 0, xp.maximum(5.0 * max_tail, r_eff * (max_tail**2 / 9)), 0)[()]
+
+
+@public("max_tail", sharding=Rows(("log_w",), like=("log_w", None), constants=("r_eff",)))
 def psis(
     log_w: Array, *, max_tail: int, r_eff: float | Array = 1.0, comm: CommLike = None
 ) -> tuple[Array, Array]:
@@ -115,7 +128,8 @@ def psis(
             needed because a traced program does not know n.
         r_eff: The relative efficiency of the samples, ``ess / n``. It must be positive and the same
             on all ranks, and may be traced.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         A pair ``(log_w, k_hat)``: this rank's smoothed log weights, normalised over all ranks, and
@@ -138,13 +152,13 @@ def psis(
         >>> smoothed.shape, bool(k_hat < 0.7)
         ((50,), True)
     """
-    log_w, comm = as_log_weights(log_w), resolve(comm)
-    max_tail, r_eff = checks.within(max_tail, "max_tail", 1, 2**31), as_real(r_eff, "r_eff")
-    kept = max_tail + 1
+    log_w, comm = as_log_weights(log_w), choose(comm)
+    max_tail, given = checks.within(max_tail, "max_tail", 1, 2**31), r_eff
+    kept, r_eff = max_tail + 1, as_real(r_eff, "r_eff")
 
-    # This is the largest number of weights whose tail fits in `max_tail`.
-    max_count = jnp.maximum(5.0 * max_tail, lax.stop_gradient(r_eff) * (max_tail**2 / 9))
-    local = BoundedCount.of(len(log_w), jnp.where(r_eff > 0, max_count, 0))
+    is_number = isinstance(given, int | float)
+    max_count = _max_count(max_tail, given if is_number else lax.stop_gradient(r_eff))
+    local = BoundedCount.of(len(log_w), max_count)
     count = merge("psis", comm, local, f"max_tail={max_tail}", _ERRORS, agreed=("r_eff", r_eff))
     n = count.astype(log_w.dtype)
     tail_length = jnp.minimum(
@@ -162,4 +176,6 @@ def psis(
     is_own = changes & (order // kept == comm.rank)
     padded = padded.at[jnp.where(is_own, own_indices[order % kept], len(padded) - 1)].set(smoothed)
     result = log_softmax(lax.slice_in_dim(padded, 0, len(log_w)), comm=comm)
-    return jnp.where(~has_nan.any(), result, jnp.nan), jnp.where(has_nan.any(), jnp.nan, k_hat)
+    # Among the shards of a shard_map, nothing can raise for a traced `r_eff` that is out of range.
+    is_valid = ~has_nan.any() & (count.astype(log_w.dtype) <= max_count)
+    return jnp.where(is_valid, result, jnp.nan), jnp.where(is_valid, k_hat, jnp.nan)

@@ -3,6 +3,7 @@
 Both work on sort keys: unsigned integers that have the same order as the samples.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -17,11 +18,14 @@ from .._arrays.leaves import PyTree, float_dtype, widened
 from .._ops import reduce as reducing
 from .._primitive.eager import public
 from .._primitive.operation import plan_for
+from .._spmd import loops
+from .._spmd.axes import AnyComm, choose
+from .._summaries.global_samples import Entries
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Total
 from .._summaries.samples import Axis, Samples, as_real, axis_remark, samples_of
 from ..collectives import allgather, allreduce
-from ..comm import Comm, CommLike, resolve
+from ..comm import CommLike
 
 
 class SampleCount(NamedTuple):
@@ -31,15 +35,19 @@ class SampleCount(NamedTuple):
     has_nan: Array
 
     @staticmethod
-    def of(name: str, x: Array, comm: Comm, remark: str, **options: Any) -> "SampleCount":
+    def of(
+        name: str, x: Array, comm: AnyComm, remark: str, where: Array | None = None, **options: Any
+    ) -> "SampleCount":
         """Counts the entries of ``x`` on all ranks, in one allreduce.
 
         This is the first collective of a statistic, so it also carries the arguments on which the
-        ranks must agree. ``remark`` and ``options`` are passed to ``merge``.
+        ranks must agree. ``remark`` and ``options`` are passed to ``merge``. With ``where``, only
+        the selected entries count.
         """
         local = BoundedCount.of(x.size), Total(jnp.isnan(lax.stop_gradient(x)).any())
-        count, has_nan = merge(name, comm, local, remark, **options)
-        return SampleCount(count.as_integer(), has_nan)
+        left_out = None if where is None else Total(jnp.sum(~where))
+        count, has_nan, left_out = merge(name, comm, (*local, left_out), remark, **options)
+        return SampleCount(count.as_integer() - (0 if left_out is None else left_out), has_nan)
 
 
 def _pad_with_max(keys: Array, length: int) -> Array:
@@ -51,7 +59,7 @@ def _pad_with_max(keys: Array, length: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def select(x: Array, positions: Array, comm: Comm) -> Array:
+def select(x: Array, positions: Array, comm: AnyComm) -> Array:
     """Returns the values at ``positions`` in the sorted samples of all ranks.
 
     It bisects on the sort key, from the highest bit down. For each bit, one allreduce counts the
@@ -65,21 +73,21 @@ def select(x: Array, positions: Array, comm: Comm) -> Array:
         below = allreduce(jnp.searchsorted(keys, guess).astype(positions.dtype), comm=comm)
         return jnp.where(below <= positions, guess, found)
 
-    found = lax.fori_loop(
+    found = loops.fori_loop(
         jnp.int32(0), jnp.int32(bits), try_bit, jnp.zeros(positions.shape, keys.dtype)
     )
     return sort_keys.from_key(found, x.dtype)
 
 
 @select.defjvp
-def _select_jvp(comm: Comm, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _select_jvp(comm: AnyComm, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, positions = primals
     values = select(x, positions, comm)
 
     return values, _mean_of_ties(tangents[0], x, values, comm)
 
 
-def _mean_of_ties(tangents: Array, x: Array, values: Array, comm: Comm) -> Array:
+def _mean_of_ties(tangents: Array, x: Array, values: Array, comm: AnyComm) -> Array:
     """Returns for each value the mean of ``tangents`` over all ranks' samples that equal it."""
     wanted = sort_keys.to_key(lax.stop_gradient(values))
     # The table holds the wanted keys, and one more entry for the samples that match none of them.
@@ -118,9 +126,10 @@ def interpolate(low: Array, high: Array, fraction: Array) -> Array:
     return jnp.where(low == high, low, jnp.where(near, stepped, weighted_mean))
 
 
-def _quantile_of(x: Array, q: Array, comm: Comm, remark: str) -> Array:
+def _quantile_of(x: Array, where: Array | None, q: Array, comm: AnyComm, remark: str) -> Array:
     """Returns the quantiles of one observable, given this rank's samples as a vector."""
-    count, has_nan = SampleCount.of("quantile", x, comm, remark, agreed=("q", q))
+    x = x if where is None else jnp.where(where, x, jnp.inf)  # Masked samples sort last.
+    count, has_nan = SampleCount.of("quantile", x, comm, remark, where, agreed=("q", q))
     place = q * (count - 1).astype(q.dtype)
     lower = jnp.floor(place)
     positions = jnp.clip(jnp.stack([lower, jnp.ceil(place)]).astype(count.dtype), 0, count - 1)
@@ -129,9 +138,10 @@ def _quantile_of(x: Array, q: Array, comm: Comm, remark: str) -> Array:
     return jnp.where(has_nan | (count == 0) | ~((q >= 0) & (q <= 1)), jnp.nan, result)
 
 
-@public("axis")
-def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
-    samples = samples_of(x, axis)
+@public("axis", sharding=Entries(leading="q"))
+def _quantile(x: PyTree, q: Array, axis: Axis, where: PyTree = None, *, comm: CommLike) -> PyTree:
+    """Implements ``quantile``. ``where`` masks the padding of global arrays."""
+    samples, comm = samples_of(x, axis, where), choose(comm)
     remark = axis_remark(samples)
 
     def of_leaf(s: Samples) -> Array:
@@ -141,11 +151,13 @@ def _quantile(x: PyTree, q: Array, axis: Axis, *, comm: Comm) -> PyTree:
             )
         columns = widened(s.flattened())
         kept = columns.shape[:-1]
+        masks = None if s.where is None else dataclasses.replace(s, x=s.where).flattened()
+        of_column = functools.partial(_quantile_of, q=widened(q), comm=comm, remark=remark)
         # Avoid vmap for a single column: checkify cannot handle the gradient's batched scatter.
         if not kept:
-            return _quantile_of(columns, widened(q), comm, remark).astype(float_dtype(s.x.dtype))
-        each = jax.vmap(lambda column: _quantile_of(column, widened(q), comm, remark), out_axes=-1)
-        result = each(columns.reshape(math.prod(kept), columns.shape[-1]))
+            return of_column(columns, masks).astype(float_dtype(s.x.dtype))
+        rows = jax.tree.map(lambda a: a.reshape(math.prod(kept), a.shape[-1]), (columns, masks))
+        result = jax.vmap(of_column, out_axes=-1)(*rows)
         return result.reshape(q.shape + kept).astype(float_dtype(s.x.dtype))
 
     return jax.tree.map(of_leaf, samples)
@@ -163,7 +175,8 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
         q: The level or array of levels, between 0 and 1. It must be the same on all ranks, and may
             be traced. A traced level that is out of range yields NaN.
         axis: The axis or axes to reduce. By default all axes are reduced.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         For each leaf, an array with the axes of ``q``, followed by the axes that were not reduced.
@@ -188,7 +201,7 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
     traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(q))
     if not traced and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError(f"mpijax: q={q} must lie between 0 and 1")
-    return _quantile(x, levels, axis, comm=resolve(comm))
+    return _quantile(x, levels, axis, comm=comm)
 
 
 # Under vmap, loop over the batch, because checkify cannot handle a batched scatter.
@@ -197,7 +210,7 @@ def _add_at(totals: Array, places: Array, terms: Array) -> Array:
     return totals.at[places].add(terms)
 
 
-def normal_scores(chains: Array, counted: SampleCount, comm: Comm) -> Array:
+def normal_scores(chains: Array, counted: SampleCount, comm: AnyComm) -> Array:
     """Rank-normalises the samples: replaces each by the normal quantile of its sorted position.
 
     The position is that among the samples of all ranks, and tied samples get their average
@@ -228,7 +241,7 @@ def normal_scores(chains: Array, counted: SampleCount, comm: Comm) -> Array:
         return _add_at(steps, jnp.minimum(jnp.searchsorted(padded, sides), len(x)), is_sample)
 
     rounds = allreduce(own_rounds, "max", comm=comm)
-    steps = lax.fori_loop(0, rounds, count_block, jnp.zeros(len(x) + 1, unsigned))
+    steps = loops.fori_loop(0, rounds, count_block, jnp.zeros(len(x) + 1, unsigned))
     # For each sample, the cumulative sum is the number of samples below it plus the number not
     # above it. That equals 2 * position - 1, with positions counted from 1. Count from the nearer
     # end, so that the upper tail keeps its precision when converted to floats.

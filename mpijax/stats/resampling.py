@@ -18,11 +18,14 @@ from .._arrays.leaves import PyTree, is_key
 from .._ops.merges import rescale
 from .._ops.reduce import CountErrors
 from .._primitive.eager import public
+from .._spmd import loops
+from .._spmd.axes import AnyComm, AxisComm, choose, sum_before
+from .._spmd.splits import Rows
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount
 from ..collectives import allgather, allreduce
-from ..comm import Comm, CommLike, resolve
-from ..ragged import alltoallv
+from ..comm import CommLike
+from ..ragged import exchange_rows
 from ..random import rank_key
 from ._layout import as_log_weights, as_rows, check_method
 from .importance import scaled_weights
@@ -65,7 +68,7 @@ def _end_at(ends: Array, weights: Array, last: Array | int) -> Array:
 
 
 def _systematic_ends(
-    key: Array, w: Array, totals: Array, count: Array, comm: Comm, stratified: bool
+    key: Array, w: Array, totals: Array, count: Array, comm: AnyComm, stratified: bool
 ) -> tuple[Array, Array]:
     """Returns ``start`` and ``ends`` for systematic or stratified resampling.
 
@@ -85,7 +88,7 @@ def _systematic_ends(
     slots_per_weight = count.astype(w.dtype) / totals.sum()
     rank_ends = _cumulative_positions(totals * slots_per_weight)
     edges = jnp.pad(_end_at(slots_before(rank_ends), totals, count), (1, 0))
-    start = Position(*(part[comm.rank - 1] for part in rank_ends)) if comm.rank else _ORIGIN
+    start = Position(*(jnp.pad(part, (1, 0))[comm.rank] for part in rank_ends))
     ends = _end_at(
         slots_before(_cumulative_positions(w * slots_per_weight, start)), w, edges[comm.rank + 1]
     )
@@ -108,10 +111,10 @@ def _multinomial_counts(key: Array, weights: Array, number: Array | int, block: 
         wanted = i * block + jnp.arange(block) < number
         return counts.at[jnp.searchsorted(upper_bounds, drawn, "right")].add(wanted.astype(int))
 
-    return lax.fori_loop(0, -(-number // block), draw_block, jnp.zeros(len(weights), int))
+    return loops.fori_loop(0, -(-number // block), draw_block, jnp.zeros(len(weights), int))
 
 
-def _multinomial_ends(key: Array, w: Array, totals: Array, comm: Comm) -> tuple[Array, Array]:
+def _multinomial_ends(key: Array, w: Array, totals: Array, comm: AnyComm) -> tuple[Array, Array]:
     """Returns ``start`` and ``ends`` for multinomial resampling.
 
     First each slot draws the rank of its parent. Then each rank draws the parents among its own
@@ -119,7 +122,7 @@ def _multinomial_ends(key: Array, w: Array, totals: Array, comm: Comm) -> tuple[
     """
     among_ranks, within = jax.random.split(rank_key(key, comm=comm))
     shares = allreduce(_multinomial_counts(among_ranks, totals, len(w), len(w)), comm=comm)
-    start = shares[: comm.rank].sum()
+    start = sum_before(shares, comm)
     return start, start + jnp.cumsum(_multinomial_counts(within, w, shares[comm.rank], len(w)))
 
 
@@ -139,7 +142,7 @@ def _take_rows(x: Array, index: Array) -> Array:
 
 
 def _send_offspring(
-    particles: PyTree, start: Array, ends: Array, slot_ends: Array, comm: Comm
+    particles: PyTree, start: Array, ends: Array, slot_ends: Array, comm: AnyComm
 ) -> PyTree:
     """Sends each particle once to each rank on which it has offspring, and copies it there.
 
@@ -159,8 +162,8 @@ def _send_offspring(
     parents = jnp.searchsorted(ends, first_slots, "right")
 
     outgoing = jax.tree.map(lambda leaf: _take_rows(leaf, parents), particles), first_slots
-    (arrived, first_slots), counts = alltoallv(
-        outgoing, jnp.diff(runs_before, prepend=0), capacity=n, comm=comm
+    (arrived, first_slots), counts = exchange_rows(
+        outgoing, jnp.diff(runs_before, prepend=0), n, comm
     )
     # Fill each local slot from the last run that starts at or before that slot.
     slots = jnp.arange(n)
@@ -176,7 +179,17 @@ def _check_key(key: Any) -> None:
         raise TypeError("mpijax: key must be one random key, such as jax.random.key(0)")
 
 
-@public("method")
+def _unless_invalid(is_valid: Array, particles: PyTree) -> PyTree:
+    """Returns the particles, or else JAX's fill value for their dtype, which for floats is NaN."""
+
+    def filled(leaf: Array) -> Array:
+        rows = jnp.where(is_valid, jnp.arange(len(leaf)), len(leaf))
+        return leaf.at[rows].get(mode="fill") if len(leaf) and not is_key(leaf) else leaf
+
+    return jax.tree.map(filled, particles)
+
+
+@public("method", sharding=Rows(("log_w", "particles"), like="particles"))
 def resample(
     key: Array,
     log_w: Array,
@@ -195,7 +208,8 @@ def resample(
         log_w: This rank's real log weights, of shape (particles,). They need not be normalised.
         particles: A pytree of arrays of shape (particles, ...).
         method: ``"systematic"``, ``"stratified"`` or ``"multinomial"``, the same on all ranks.
-        comm: The communicator. The default is the world.
+        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+            program the arrays' mesh.
 
     Returns:
         This rank's new particles, with the structure and shapes of ``particles``.
@@ -221,7 +235,7 @@ def resample(
     """
     check_method(method, ("systematic", "stratified", "multinomial"))
     _check_key(key)
-    log_w, comm = lax.stop_gradient(as_log_weights(log_w)), resolve(comm)
+    log_w, comm = lax.stop_gradient(as_log_weights(log_w)), choose(comm)
     particles = as_rows(particles, len(log_w), "particles")
 
     shift, w = scaled_weights(log_w)
@@ -238,4 +252,6 @@ def resample(
         start, ends = _systematic_ends(
             keys[0], w, totals, count.as_integer(), comm, method == "stratified"
         )
-    return _send_offspring(particles, start, ends, jnp.cumsum(sizes), comm)
+    offspring = _send_offspring(particles, start, ends, jnp.cumsum(sizes), comm)
+    # Among the shards of a shard_map, nothing can raise for invalid weights.
+    return _unless_invalid(max_count > 0, offspring) if isinstance(comm, AxisComm) else offspring

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from .._arrays.leaves import PyTree
 from .._arrays.scaling import exponent_of, lowest_exponent, scaled
 from .._platform import checks
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
+from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count, ScaledSum
 from .._summaries.spread import Spread
@@ -195,6 +197,23 @@ def _finish(draws: Array, count: Array, whole: Any, halves: Any) -> ChainStats:
     return ChainStats(mean, variance, error, total / ess, ess, r_hat, count)
 
 
+def _specs_of_track(specs: dict[str, Any]) -> Any:
+    """Shards the fields that have an entry for each chain as the draws ``x`` are sharded."""
+    chains, whole = PartitionSpec(specs["x"][0]), PartitionSpec()
+    return _Track(*[whole if f in ("exponent", "products") else chains for f in _Track._fields])  # type: ignore[arg-type]
+
+
+def _extended(track: _Track, draws: Array, x: Array, *, comm: CommLike) -> _Track:
+    return track.extended(draws, x)
+
+
+def _extend(track: _Track, draws: Array, x: Array) -> _Track:
+    """Appends the draws ``x``. For a global array, XLA combines the sums over the chains."""
+    if mesh := local_mesh(arrays := {"track": track, "draws": draws, "x": x}):
+        return call_globally(_extended, ShardingRule(like=_specs_of_track), mesh, {}, arrays)
+    return track.extended(draws, x)
+
+
 def _is_track(node: Any) -> bool:
     return isinstance(node, _Track)
 
@@ -275,11 +294,11 @@ class RunningChains:
             )
         if draws == 0:
             return self
-        tracks = _map_tracks(lambda track, leaf: track.extended(self._draws, leaf), self._tracks, x)
+        tracks = _map_tracks(lambda track, leaf: _extend(track, self._draws, leaf), self._tracks, x)
         count = self._count.plus(Count.of((chains * draws,), (0,), None))
         return RunningChains(self._draws + draws, count, tracks)
 
-    @public()
+    @public(sharding=ShardingRule())
     def stats(self, *, comm: CommLike = None) -> PyTree:
         """Computes the statistics of ``chain_stats`` for the draws of all ranks so far.
 
@@ -288,7 +307,8 @@ class RunningChains:
         are no longer stored.
 
         Args:
-            comm: The communicator. The default is the world.
+            comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
+                program the arrays' mesh.
 
         Returns:
             A ``ChainStats``, or for a pytree a ``ChainStats`` at each leaf. All ranks get the same

@@ -175,21 +175,6 @@ def test_a_second_run_hits_the_cache_and_reaches_the_right_communicator(tmp_path
     assert second == "[(3, True), (3, False), (1, False)]\n"
 
 
-def test_several_devices_are_refused_with_advice(tmp_path):
-    source = """
-        import pytest
-        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-        mesh = Mesh(jax.devices(), "i")
-        x = jax.device_put(np.ones(2), NamedSharding(mesh, P("i")))
-        mapped = jax.shard_map(mpijax.allgather, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-        for function in (mpijax.allreduce, jax.jit(mpijax.allreduce), mapped, jax.jit(mapped)):
-            with pytest.raises(NotImplementedError, match="Start one rank for each device"):
-                function(x)
-        assert mpijax.allreduce(jax.device_put(2.0, jax.devices()[1])) == 2
-    """
-    run(None, [write_script(tmp_path, source)], JAX_NUM_CPU_DEVICES=2).succeeded()
-
-
 @pytest.mark.extended
 def test_a_short_soak():
     outcome = run(3, ["soak.py", "--operations", 4000], limit=120, UCX_MEM_EVENTS="no", **QUICK)

@@ -1,0 +1,1 @@
+"""Tests of calls on global arrays, and inside shard_map."""
