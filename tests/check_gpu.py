@@ -78,6 +78,10 @@ def steps(routes):
 
     few = "" if REHEARSES or len(GPUS) > 1 else "it needs two GPUs"
     yield operations("two ranks on one GPU, auto", 2, "auto", "nccl shared", **one_gpu)
+    # This step takes all GPUs in one process, so it must not choose a GPU for its rank.
+    devices = {"JAX_NUM_CPU_DEVICES": "2"} if REHEARSES else {"JAX_PLATFORMS": "cuda,cpu"}
+    sharded, variables = on_ranks(1, "tests/sharded_on_gpu.py"), {"FEATURES": "no gpu", **devices}
+    yield Step("global arrays and shard_map", sharded, variables, ("pytest",), shown="^devices")
     yield operations("one rank, nccl", 1, "nccl", skipped=lacking("nccl"))
     yield operations("two GPUs, nccl", 2, "nccl", skipped=lacking("nccl") or few)
     yield Step(

@@ -49,6 +49,10 @@ def sharded(*counts, **settings):
     return [Job(name, ranks, (("sharding", 1), *settings.items())) for ranks in counts]
 
 
+# One process with four CPU devices. The tests make meshes of one, two and four of them.
+DEVICES = [Job("devices", 1, (("JAX_NUM_CPU_DEVICES", 4),))]
+
+
 def checked(*counts):
     return [Job("checked", ranks, (("shm", 0), ("check", 1))) for ranks in counts]
 

@@ -7,8 +7,13 @@ from harness.launch import QUICK, ROOT, run, write_script
 from harness.manual import DOCS, snippets
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
-# test_other_libraries.py and test_recipes.py run these parts of the manual.
-HAVE_OWN_TESTS = [("integrations.md", "JAX libraries"), ("integrations.md", "Tools")]
+# test_other_libraries.py, test_recipes.py and spmd/test_manual.py run these parts of the manual.
+HAVE_OWN_TESTS = [
+    ("integrations.md", "JAX libraries"),
+    ("integrations.md", "Tools"),
+    ("sharding.md", "Global arrays"),
+    ("sharding.md", "Inside shard_map"),
+]
 
 
 @pytest.mark.extended

@@ -1,9 +1,10 @@
-"""An unchanged NetKet program runs on two ranks under mpijax-run."""
+"""NetKet programs run on two ranks under mpijax-run, and can call mpijax on their arrays."""
 
 import importlib.util
+import re
 
 import pytest
-from harness.launch import QUICK, run, write_script
+from harness.launch import QUICK, ROOT, run, write_script
 
 SOURCE = """
     import jax, netket as nk, numpy as np
@@ -26,7 +27,20 @@ SOURCE = """
 """
 
 
-@pytest.mark.netket
-@pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="needs the `netket` extra")
+pytestmark = [
+    pytest.mark.netket,
+    pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="needs the `netket` extra"),
+]
+
+
+def test_the_examples_estimates_cover_the_exact_energies():
+    example = ROOT / "examples" / "netket_statistics.py"
+    report = run(2, ["-m", "mpijax_run", example], limit=240, **QUICK).succeeded().stdout
+    rows = [list(map(float, row)) for row in re.findall(r"(\S+) ± (\S+), exact (\S+)", report)]
+    assert len(rows) == 2
+    for mean, error, exact in rows:
+        assert abs(mean - exact) < 4 * error < 0.3
+
+
 def test_netket_finds_the_ground_energy_of_an_ising_ring(tmp_path):
     run(2, ["-m", "mpijax_run", write_script(tmp_path, SOURCE, "")], limit=240, **QUICK).succeeded()
