@@ -20,9 +20,10 @@ from units import duration
 
 PROGRAMS = str(Path(__file__).with_name("sharded_programs.py"))
 NETKET_STEP = str(Path(__file__).with_name("netket_step.py"))
+STATISTICS = str(Path(__file__).with_name("global_statistics.py"))
 MPIJAX_RUN = ["-m", "mpijax_run"]
 LARGE_MODEL = "large-minSR"
-PLAIN_CASES, NETKET_CASES = ["collectives", "fft"], ["SR", "minSR", LARGE_MODEL]
+PLAIN_CASES, NETKET_CASES = ["collectives", "fft", "statistics"], ["SR", "minSR", LARGE_MODEL]
 
 
 def mpiexec(ranks: int = 2, bind: str = "core") -> list[str]:
@@ -75,6 +76,16 @@ def against_one_process(rounds: int) -> str:
     )
 
 
+def statistics_of_global_arrays(rounds: int) -> str:
+    """Returns a table of mpijax's statistics beside JAX's and NetKet's, both under mpijax-run."""
+    (seconds,) = reports(mpiexec(), *MPIJAX_RUN, STATISTICS, "--rounds", str(rounds))
+    lines = ["| Statistic of `float64` samples | mpijax | JAX or NetKet |", "|---|---|---|"]
+    for case, times in seconds.items():
+        ratio = times["peer"] / times["mpijax"]
+        lines.append(f"| {case} | {duration(times['mpijax'])} | {ratio:.3g}× |")
+    return "\n".join(lines)
+
+
 def main() -> None:
     available = PLAIN_CASES + (NETKET_CASES if importlib.util.find_spec("netket") else [])
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -83,8 +94,10 @@ def main() -> None:
     args = parser.parse_args()
 
     tables = []
-    if small_cases := [case for case in args.only if case != LARGE_MODEL]:
+    if small_cases := [case for case in args.only if case not in (LARGE_MODEL, "statistics")]:
         tables.append(against_gloo(small_cases, args.rounds))
+    if "statistics" in args.only:
+        tables.append(statistics_of_global_arrays(args.rounds))
     if LARGE_MODEL in args.only:
         tables.append(against_one_process(args.rounds))
     print(text := "\n\n".join(tables))
