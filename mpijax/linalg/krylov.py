@@ -293,7 +293,7 @@ def cg(
     residual's norm is at most ``max(tol * norm(b), atol)``, after ``maxiter`` iterations, or when
     rounding prevents further progress. It does not raise if it fails to converge, so check
     ``info.converged``. It then returns the iterate with the smallest residual, which is never worse
-    than the initial guess.
+    than the initial guess. If the residuals are mere rounding errors, it returns the last iterate.
 
     Derivatives are implicit: each is another solve, from zero, with the same ``tol``. That solve
     may take ``maxiter`` iterations plus the default number. If it reaches neither ``tol`` nor the

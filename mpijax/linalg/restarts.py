@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from .._spmd import loops
 from .._spmd.axes import AnyComm
+from ..collectives import allreduce
 from .nullspaces import Basis, project, project_accurately
 from .vectors import norm
 
@@ -15,8 +16,8 @@ FlatOperator = Callable[[Array], Array]
 
 # A residual of up to this many times its own rounding error is as small as the arithmetic allows.
 _ROUNDING_MARGIN = 10
-# Rounding errors excuse no relative residual above this. With errors that large, the operator is
-# singular to working precision.
+# Rounding errors excuse no relative residual above this, because the operator may then be
+# singular. For a Hermitian operator, only the residual's part along the solution counts.
 _LARGEST_EXCUSED = 0.05
 
 
@@ -28,12 +29,14 @@ class System(NamedTuple):
         precondition: Multiplies by an approximate inverse.
         left: The left null space, which right-hand sides and residuals are projected off.
         right: The right null space, which the solution is projected off.
+        is_hermitian: Whether the matrix is Hermitian and positive semidefinite.
     """
 
     operator: FlatOperator
     precondition: FlatOperator
     left: Basis
     right: Basis
+    is_hermitian: bool = False
 
 
 # A cycle runs an iterative method once, from an initial guess of zero. Its arguments are the
@@ -47,10 +50,11 @@ class Outcome(NamedTuple):
     """The result of ``run_cycles``. All fields but ``x`` are the same on all ranks.
 
     Attributes:
-        x: The iterate with the smallest residual.
+        x: The best iterate.
         size: The norm of that iterate's residual.
         scale: The norm of the right-hand side, after projection.
         converged: Whether the residual reached the tolerance.
+        is_accurate: Whether ``_removes_residual`` holds for the whole way from zero to ``x``.
         iterations: The number of iterations of all cycles.
         budget: The work that was left unused.
     """
@@ -59,6 +63,7 @@ class Outcome(NamedTuple):
     size: Array
     scale: Array
     converged: Array
+    is_accurate: Array
     iterations: Array
     budget: Array
 
@@ -75,6 +80,23 @@ class _State(NamedTuple):
 def is_clearly_below(a: Array, b: Array) -> Array:
     """Returns whether the norm ``a`` is smaller than the norm ``b`` by more than their rounding."""
     return a * (1 + _ROUNDING_MARGIN * jnp.finfo(a.dtype).eps) < b
+
+
+def _removes_residual(
+    system: System, step: Array, before: Array, after: Array, unit: Array, comm: AnyComm
+) -> Array:
+    """Returns whether a step has removed nearly all of the residual's part along that step.
+
+    For an ill-conditioned operator, the residual of an accurate solution is rounding noise, whose
+    norm may even exceed that of the right-hand side. That noise is nearly orthogonal to the step.
+    A step that has run away along a null space leaves the residual's part along it unchanged. This
+    tells the two apart for a Hermitian operator. ``unit`` keeps the products within range.
+    """
+    if not system.is_hermitian:
+        return jnp.bool_(False)
+    step, unit = step.conj() / unit.astype(step.dtype), unit.astype(step.dtype)
+    parts = allreduce(jnp.stack([jnp.sum(step * (r / unit)) for r in (before, after)]), comm=comm)
+    return abs(parts[1]) < _LARGEST_EXCUSED * abs(parts[0])
 
 
 def run_cycles(
@@ -110,9 +132,12 @@ def run_cycles(
         # Discard a cycle that did not reduce the residual. A NaN is kept, so that it shows.
         improves = is_clearly_below(size, s.size) | (size <= target)
         is_kept = improves | jnp.isnan(size)
+        is_kept |= _removes_residual(system, x - s.x, s.residual, residual, s.size, comm)
+        # After a long first cycle, a second cycle removes the rounding errors that have added up.
+        improves |= is_kept & (s.iterations == 0) & (iterations > 0)
         return _State(
             lax.select(is_kept, x, s.x),
-            residual,
+            lax.select(is_kept, residual, s.residual),
             jnp.where(is_kept, size, s.size),
             s.iterations + iterations,
             s.budget - work,
@@ -131,7 +156,8 @@ def run_cycles(
     )
     x = project(system.right, end.x, comm) * jnp.where(jnp.isnan(end.size), jnp.nan, 1)
     converged = (end.size <= target) & jnp.isfinite(end.size)
-    return Outcome(x, end.size, scale, converged, end.iterations, end.budget)
+    is_accurate = _removes_residual(system, end.x, b, end.residual, scale, comm)
+    return Outcome(x, end.size, scale, converged, is_accurate, end.iterations, end.budget)
 
 
 def rounding_level(operator: FlatOperator, x: Array, comm: AnyComm) -> Array:
@@ -154,7 +180,8 @@ def is_limited_by_rounding(
     """
     size, scale = outcome.size, outcome.scale
     is_tiny = size <= float(jnp.finfo(size.dtype).eps) ** (2 / 3) * scale
-    is_in_doubt = is_needed & ~is_tiny & (size <= _LARGEST_EXCUSED * scale)
+    is_small = outcome.is_accurate if system.is_hermitian else size <= _LARGEST_EXCUSED * scale
+    is_in_doubt = is_needed & ~is_tiny & is_small
     # This loop runs once or not at all. Under vmap, a `cond` could not communicate.
     _, level = loops.while_loop(
         lambda state: state[0],

@@ -259,7 +259,7 @@ class _Solver:
             def operator(v: Array) -> Array:
                 return _without_flag(extended(_with_flag(v, flagged)))
 
-            flat = System(operator, precondition, *bases)
+            flat = System(operator, precondition, bases[0], bases[1], system.is_hermitian)
             is_value = as_invariant(flagged[-1] != 0, self.comm)
             x, info = self._run(flat, _without_flag(flagged), start, is_value, is_valid)
             # With check_vma, JAX requires the same varying axes of all results of a solve.
@@ -362,7 +362,7 @@ def solve(
     # The solver projects too, but with constant bases. The two projections here add the derivatives
     # of the null spaces, which may change with the operator.
     x, info = solver.solve(
-        System(multiply, precondition, left, right),
+        System(multiply, precondition, left, right, is_hermitian),
         _conjugated(precondition) if is_hermitian else _transposed(precondition),
         project(left, rhs, comm),
         start,

@@ -114,8 +114,8 @@ def test_faults_are_found_after_thousands_of_communicators(tmp_path):
 
         def fill_table(others):
             for other in others:
-                members = [rank, other]
-                id = _native.add_communicator(handle(MPI.COMM_SELF), 0, members, [0, -1], 0, other)
+                own, members = handle(MPI.COMM_SELF), [rank, other]
+                id = _native.add_communicator(own, 0, members, [0, -1], 0, other, False)
                 _native.set_recovering(id, True)
 
         fill_table(range(2, 4000, 2))

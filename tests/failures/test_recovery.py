@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness.jobs import checked, mpi, nodes, on_ranks, shm
+from harness.launch import IS_OPEN_MPI
 from harness.ranks import MPI, mpijax, own
 
 TWO_NODES = nodes("0,0,1,1")
+needs_mpich = pytest.mark.skipif(IS_OPEN_MPI, reason="only MPICH has few communicators")
 
 
 def out_of_step():
@@ -23,8 +25,6 @@ def reject_a_call(comm=None):
 @contextlib.contextmanager
 def few_communicators_left(spare):
     """Takes all but `spare` of MPICH's communicators, so that a leak soon becomes an error."""
-    if MPI.get_vendor()[0] != "MPICH":
-        pytest.skip("only MPICH has few communicators")
     taken = []
     with contextlib.suppress(MPI.Exception):
         while True:
@@ -108,6 +108,7 @@ def test_a_stray_face_is_gone():
 
 
 @on_ranks(shm(2) + mpi(2) + TWO_NODES)
+@needs_mpich
 def test_recovering_without_a_failure_uses_up_no_communicators():
     mpijax.recover()
     with few_communicators_left(10):
@@ -118,6 +119,7 @@ def test_recovering_without_a_failure_uses_up_no_communicators():
 
 
 @on_ranks(shm(2) + checked(2))
+@needs_mpich
 def test_recovering_from_a_mismatch_or_a_skipped_call_uses_up_no_communicators():
     mpijax.recover()
     with few_communicators_left(4):
@@ -146,6 +148,7 @@ def test_a_check_that_only_one_rank_entered_is_completed():
 
 
 @on_ranks(shm(2))
+@needs_mpich
 def test_running_out_of_communicators_names_the_cure():
     grids = []
     with few_communicators_left(7):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from harness.jobs import on_ranks, shm
 from harness.ranks import (
     MPI,
@@ -101,7 +102,9 @@ def test_a_singular_system_without_its_null_space(solver):
         least = 16 * mean
         assert not info.converged and info.iterations < 1000
         assert 0.99 * least < info.residual <= min(3 * least, np.linalg.norm(b + mean))
-        assert abs(x).max() < 100 and (mean < 1e-4 or np.isnan(slope).all())
+        # x may drift along the null space, but not so far that its rounding spoils the rest.
+        assert np.finfo("float32").eps * abs(x).max() < 1e-4
+        assert mean < 1e-4 or np.isnan(slope).all()
 
 
 @on_ranks(shm(2))
@@ -219,3 +222,14 @@ def test_a_bad_null_space_is_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jax.eval_shape(lambda null=nullspace: mpijax.linalg.cg(lambda v: v, b, nullspace=null))
+
+
+@on_ranks(shm(2))
+def test_cg_keeps_an_accurate_solution_whose_residual_is_rounding_noise():
+    n = 3000
+    b = (np.sin(np.linspace(0, 3, n)) + 0.3).astype("float32")
+    exact = scipy.linalg.solveh_banded(np.array([[-1.0], [2.0]]).repeat(n, 1), b.astype("float64"))
+    operator = split(lambda v: 2 * v - jnp.pad(v, (1, 0))[:-1] - jnp.pad(v, (0, 1))[1:], n)
+    x, info, slope = with_pullback(lambda b: mpijax.linalg.cg(operator, b))(uneven(b), uneven(b))
+    assert not info.converged and info.residual > 0.5 * np.linalg.norm(b)
+    assert_close((x / exact.max(), slope / exact.max()), (uneven(exact / exact.max()),) * 2, 1e-3)

@@ -128,3 +128,12 @@ def test_random_keys():
     assert fresh != mpijax.random.shared_key()
     with pytest.raises(ValueError, match="Create the key outside"):
         jax.jit(mpijax.random.shared_key)()
+
+
+@on_ranks(shm(2))
+def test_starting_again_is_harmless_and_choosing_a_gpu_comes_too_late():
+    world = mpijax.world()
+    mpijax.init()
+    assert mpijax.is_initialized() and mpijax.world() is world and mpijax.allreduce(1) == 2
+    with pytest.raises(RuntimeError, match="JAX has already started"):
+        mpijax.use_local_gpu()

@@ -1,5 +1,6 @@
 """Where the time goes. Only the attribution of delays is tested, which are far above any noise."""
 
+import gc
 import gzip
 import json
 import sys
@@ -45,6 +46,7 @@ def test_rows_tell_waiting_from_moving_and_name_the_late_rank():
         mpijax.bcast_object("done")
 
     work(0)
+    gc.collect()  # A collection during the profile could delay a rank by as much as the sleeps do.
     with mpijax.profile() as profile:
         work(0.5)
     mpijax.bcast(x)
