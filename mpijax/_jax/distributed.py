@@ -7,12 +7,16 @@ import copy
 import ctypes
 import functools
 import inspect
+import io
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.backend import get_compile_options, register_backend_factory
+from jax.extend.mlir import ir
+from jax.extend.xla import register_hlo_module_transformation
 
 from .features import Feature, expect, is_probing, probe_for, require
 
@@ -26,7 +30,7 @@ try:
 
     _STATE, _DeviceList = distributed.global_state, xla_client.DeviceList
     _Unloaded = pxla.UnloadedMeshExecutable
-    _cache_read = compiler._cache_read
+    _cache_read, _compile = compiler._cache_read, compiler.backend_compile_and_load
     _load, _start_preemption = _Unloaded.load, _STATE.initialize_preemption_sync_manager
     _ = [_Unloaded.__annotations__[field] for field in ("xla_executable", "device_list")]
 except (ImportError, AttributeError, KeyError) as error:
@@ -34,6 +38,12 @@ except (ImportError, AttributeError, KeyError) as error:
         f"mpijax cannot run sharded programs on jax {jax.__version__}, whose internals have "
         f"changed ({error}). Upgrade mpijax, or downgrade jax."
     ) from error
+
+# When a pass changes a program, older versions of XLA forget which arguments are donated. The
+# program would still overwrite those arguments, although it no longer owns their buffers.
+PASSES_KEEP_DONATION = jax.__version_info__ >= (0, 12, 2)
+# The attributes that mark an argument of a StableHLO function as donated.
+_DONATION = ("jax.buffer_donor", "tf.aliasing_output")
 
 # The devices and the HLO text of the programs that the probe has compiled.
 _probed_programs: list[tuple[Sequence[Any], str]] = []
@@ -68,18 +78,67 @@ def observe_programs(observe: Callable[[Sequence[Any], Callable[[], str]], None]
     _Unloaded.load = load  # type: ignore[method-assign]
 
 
+def _holds_for_cpu_program(condition: Callable[[str], bool], executable: Any) -> bool:
+    return executable.client.platform == "cpu" and condition(_hlo_text(executable))
+
+
 def bypass_compilation_cache(must_compile: Callable[[str], bool]) -> None:
     """Makes JAX compile a CPU program afresh if ``must_compile`` holds for its cached HLO text."""
 
     @functools.wraps(_cache_read)
     def cache_read(*args: Any, **kwargs: Any) -> Any:
         executable, compile_time = _cache_read(*args, **kwargs)
-        is_on_cpu = executable is not None and executable.client.platform == "cpu"
-        if is_on_cpu and must_compile(_hlo_text(executable)):
+        if executable is not None and _holds_for_cpu_program(must_compile, executable):
             return None, None
         return executable, compile_time
 
     compiler._cache_read = cache_read
+
+
+def _without_donation(module: Any) -> Any:
+    """Returns a copy of a StableHLO module in which no argument is donated."""
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    with module.context:
+        module = ir.Module.parse(bytecode.getvalue())
+        attributes: Any = ir.SymbolTable(module.operation)["main"].attributes
+        if "arg_attrs" in attributes:
+            arguments = [
+                {named.name: named.attr for named in argument if named.name not in _DONATION}
+                for argument in attributes["arg_attrs"]
+            ]
+            attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(a) for a in arguments])
+    return module
+
+
+def add_pass_on_demand(
+    transform: Callable[[bytes], bytes | None], is_needed: Callable[[str], bool]
+) -> None:
+    """Adds a pass to XLA's CPU compiler once ``is_needed`` holds for a program's HLO text.
+
+    That program is then compiled again, before JAX writes it to the persistent cache. The pass is
+    not added from the start, because XLA serializes every program for it, constants included.
+
+    Unless ``PASSES_KEEP_DONATION``, the pass must leave alone a program that reuses the buffer of a
+    donated argument. Such a program is then compiled again without donation.
+    """
+    lock = threading.Lock()
+
+    @functools.cache
+    def add_pass() -> None:
+        register_hlo_module_transformation(transform, name="mpijax", platforms="cpu")
+
+    @functools.wraps(_compile)
+    def compile_and_load(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        executable = _compile(backend, module, *args, **kwargs)
+        if not _holds_for_cpu_program(is_needed, executable):
+            return executable
+        with lock:
+            add_pass()
+        module = module if PASSES_KEEP_DONATION else _without_donation(module)
+        return _compile(backend, module, *args, **kwargs)
+
+    compiler.backend_compile_and_load = compile_and_load
 
 
 def before_cpu_starts(prepare: Callable[[], None]) -> None:

@@ -30,6 +30,16 @@ class Collective(NamedTuple):
     results: list[tuple[str, int]]  # the dtype in XLA's spelling, and the number of elements
     groups: Groups
 
+    @property
+    def is_in_bytes(self) -> bool:
+        """Whether XLA sends plain bytes, and so needs no MPI type for the elements."""
+        return self.name in ("all-to-all", "collective-permute")
+
+    @property
+    def needs_float16(self) -> bool:
+        """Whether XLA would need an MPI type for float16, which it does not have."""
+        return not self.is_in_bytes and any(dtype == "f16" for dtype, _ in self.results)
+
 
 def itemsize(dtype: str) -> int:
     """Returns the bytes in one element of a dtype in XLA's spelling, such as "f8e4m3fn"."""
@@ -117,6 +127,12 @@ def collectives_in(text: str, num_devices: int) -> Iterator[Collective]:
         shapes = re.findall(r"(\w+)\[([\d,]*)\]", output)
         results = [(dtype, math.prod(_numbers(shape))) for dtype, shape in shapes]
         yield Collective(found["name"], results, _groups(found["rest"], num_devices))
+
+
+def has_float16_collectives(text: str) -> bool:
+    """Returns whether a program reduces or gathers float16."""
+    # The groups do not matter here, so neither does the number of devices.
+    return "f16[" in text and any(found.needs_float16 for found in collectives_in(text, 1))
 
 
 def has_collectives_in_several_computations(text: str) -> bool:

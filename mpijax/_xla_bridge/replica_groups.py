@@ -45,17 +45,16 @@ _announcement_lock = threading.Lock()
 def _check(collective: Collective) -> None:
     """Raises for a collective that XLA cannot pass through its MPI interface.
 
-    XLA has no MPI type for float16, to which it also widens float8, and it would truncate a large
-    count to an int. All-to-all and permutation send plain bytes, so only their size matters.
+    XLA would truncate a large count to an int. A float16 collective remains only in a program that
+    was compiled without the pass in float16.py.
     """
-    name, size = collective.name, len(collective.groups[0])
-    in_bytes = name in ("all-to-all", "collective-permute")
+    name, size, in_bytes = collective.name, len(collective.groups[0]), collective.is_in_bytes
+    if collective.needs_float16:
+        raise TypeError(
+            f"mpijax: this executable's {name} of float16 or float8 was compiled without mpijax's "
+            "compiler pass. Compile it under mpijax-run, or convert the array to float32 first."
+        )
     for dtype, count in collective.results:
-        if dtype == "f16" and not in_bytes:
-            raise TypeError(
-                f"mpijax: XLA cannot hand us an {name} of float16 or float8. Convert the array to "
-                "float32 or bfloat16 first."
-            )
         width = itemsize(dtype) if in_bytes else 1
         if (count := count * width // (size if name == "all-gather" else 1)) >= 2**31:
             unit = "bytes" if in_bytes else "elements"

@@ -19,7 +19,7 @@ from .._platform import call_sites, cuda
 from .._runtime import queue
 from .._runtime.communicator import Comm, under_watchdog, world
 from .._runtime.local_gpu import use_local_gpu
-from . import bridge_library, coordinator, hlo_text, replica_groups
+from . import bridge_library, coordinator, float16, hlo_text, replica_groups
 
 
 def check() -> None:
@@ -58,6 +58,16 @@ def _check_initialize(arguments: dict[str, Any]) -> None:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, np.atleast_1d(ids))))
 
 
+def _is_unusable_from_cache(text: str) -> bool:
+    """Returns whether a program from the persistent cache must be compiled again, given its HLO."""
+    # Older versions of XLA lose the order between the collectives of different computations, such
+    # as a loop and its caller, when they load a cached executable.
+    if jax.__version_info__ < (0, 12, 2) and hlo_text.has_collectives_in_several_computations(text):
+        return True
+    # Compiler passes are not part of the cache's key, so a job without mpijax may have written it.
+    return hlo_text.has_float16_collectives(text)
+
+
 class Sharding:
     """Sets up ``jax.distributed`` on all ranks, and shuts it down at exit.
 
@@ -76,10 +86,10 @@ class Sharding:
         under_watchdog("jax.distributed.initialize()", self._connect)
         distributed.accept_initialize(_check_initialize)
         distributed.observe_programs(replica_groups.prepare)
-        if jax.__version_info__ < (0, 12, 2):
-            # These versions of XLA lose the order between the collectives of different
-            # computations, such as a loop and its caller, when they load a cached executable.
-            distributed.bypass_compilation_cache(hlo_text.has_collectives_in_several_computations)
+        distributed.add_pass_on_demand(
+            float16.replace_in_collectives, hlo_text.has_float16_collectives
+        )
+        distributed.bypass_compilation_cache(_is_unusable_from_cache)
         distributed.shared_stream.join()
         distributed.before_cpu_starts(self._prepare_cpu)
         queue.sharded_marker = replica_groups.marker

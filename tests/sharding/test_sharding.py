@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import resource
 import time
 
@@ -117,6 +118,84 @@ def test_blocks_so_large_that_mpi_moves_them():
 )
 def test_dtypes(dtype):
     check_all_five(mesh_of(), "i", dtype)
+
+
+@on_ranks(TWO + FOUR)
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrow_floats_are_reduced_in_float32_and_rounded_once(dtype):
+    """XLA combines the two sums into one all-reduce of a tuple."""
+    size = mpijax.size()
+    xs = (random((size, size, 50), "uint8") / 8 - 16).astype(dtype)
+
+    def reductions(x):
+        extremes = lax.pmax(x, "i"), lax.pmin(x, "i")
+        return lax.psum((x, x[0, 0]), "i"), extremes, lax.psum_scatter(x, "i")
+
+    results = mapped(reductions, mesh_of())(xs)
+    wide = xs.astype(np.float32)
+    total = wide.sum(0)
+    expected = (total, total[0, 0]), (wide.max(0), wide.min(0)), total[mpijax.rank()]
+    assert_identical(
+        jax.tree.map(lambda y: y.addressable_data(0)[0], results),
+        jax.tree.map(lambda y: y.astype(dtype), expected),
+    )
+    check_all_five(mesh_of(x=size // 2, y=2), "y", dtype)
+
+
+@on_ranks(FOUR)
+def test_a_float16_sum_may_overflow_on_the_way():
+    xs = np.array([60000, 60000, -60000, -59968], np.float16)
+    assert_shard_is(mapped(lambda x: lax.psum(x, "i"), mesh_of())(xs), [32] * 4)
+
+
+@on_ranks(TWO)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gather_keeps_every_bit_pattern_of_float16(axis):
+    bits = np.arange(2**16, dtype=np.uint16).reshape(2, 128, 256)
+    gather = mapped(lambda x: lax.all_gather(x, "i", axis=axis, tiled=True), mesh_of())
+    gathered = np.asarray(gather(bits.view(np.float16)).addressable_data(0))[0]
+    assert_identical(gathered.view(np.uint16), np.concatenate(bits, axis))
+
+
+@on_ranks(FOUR)
+def test_the_compilers_own_float16_collectives_in_a_loop_with_a_donated_argument():
+    """All values are small integers, so the order of the additions does not matter."""
+    mesh, x = mesh_of(x=2, y=2), (random((8, 8), "uint8") % 8).astype(np.float16)
+    weights = (np.arange(64).reshape(8, 8) % 3).astype(np.float16)
+
+    def step(y):
+        return (y.max(0) + (y * weights).sum(1, y.dtype)[:, None] + y.T + y @ weights) % 8
+
+    def program(y):
+        looped = lax.fori_loop(0, 3, lambda _, y: step(y), y)
+        return looped, looped
+
+    split, whole = NamedSharding(mesh, P("x", "y")), NamedSharding(mesh, P())
+    argument = spread(x, mesh, "x", "y")
+    compiled = jax.jit(program, out_shardings=(split, whole), donate_argnums=0)
+    compiled = compiled.lower(argument).compile()
+    assert re.search(r"u16\[\S+ all-gather\(", compiled.as_text())
+    for y in compiled(argument):
+        assert_shard_is(y, step(step(step(x))))
+    if jax.__version_info__ >= (0, 12, 2):
+        assert argument.is_deleted()
+    else:  # The program gives up the donation, so its loop must not overwrite the argument.
+        assert_shard_is(argument, x)
+
+
+@on_ranks(TWO)
+def test_a_float16_collective_updates_a_mutable_array():
+    x = np.arange(8, dtype=np.float16).reshape(2, 4)
+    ref = jax.new_ref(spread(x, mesh_of(), "i"))
+
+    @jax.jit
+    def add_largest(ref):
+        ref[...] += ref[...].max(0)
+
+    for _ in range(2):
+        add_largest(ref)
+        x = x + x.max(0)
+    assert_shard_is(ref[...], x)
 
 
 @on_ranks(sharded(3) + sharded(3, shm=0))
@@ -235,8 +314,6 @@ def test_what_xla_cannot_send_is_refused_when_it_is_compiled():
     with pytest.raises(OverflowError, match="collective-permute has 2147483648 bytes"):
         compile_for(lambda x: lax.ppermute(x, "i", [(0, 1)]), 2**29, "float32")
     compile_for(lambda x: lax.all_gather(x, "i"), 2**31 - 1, "int8")
-    with pytest.raises(TypeError, match="Convert the array to float32 or bfloat16"):
-        compile_for(lambda x: lax.psum(x, "i"), 1, "float16")
 
 
 @pytest.mark.extended

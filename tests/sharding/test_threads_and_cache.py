@@ -123,3 +123,45 @@ def test_the_cache_serves_only_programs_whose_order_it_keeps(tmp_path):
     """
     script = write_script(tmp_path, source)
     run(2, ["-m", "mpijax_run", script], JAX_COMPILATION_CACHE_DIR=tmp_path / "cache").succeeded()
+
+
+@pytest.mark.extended
+def test_float16_with_a_cold_cache_a_warm_cache_and_the_cache_of_a_job_without_mpijax(tmp_path):
+    source = """
+        from jax._src import compiler
+        from jax.sharding import PartitionSpec as P
+        mesh, compilations = jax.sharding.Mesh(jax.devices(), "i"), []
+        host, split = np.arange(8, dtype=np.float16).reshape(2, 4), jax.NamedSharding(mesh, P("i"))
+        x = jax.make_array_from_callback(host.shape, split, host.__getitem__)
+        with_pass = compiler.backend_compile_and_load
+
+        def counted(*args, **kwargs):
+            compilations.append(args)
+            return with_pass(*args, **kwargs)
+
+        def program(factor):
+            jax.clear_caches(), compilations.clear(), MPI.COMM_WORLD.Barrier()
+            whole = jax.NamedSharding(mesh, P())
+            return jax.jit(lambda x: (x.max(0), factor * x), out_shardings=whole)
+
+        def is_compiled(factor):
+            largest, gathered = program(factor)(x)
+            assert (np.asarray(largest) == host.max(0)).all()
+            assert (np.asarray(gathered) == factor * host).all()
+            return bool(compilations)
+
+        # Fill the cache as a job on Gloo would. Such an executable cannot be loaded here.
+        compiler.backend_compile_and_load = with_pass.__wrapped__
+        try:
+            program(2)(x)
+        except TypeError as error:
+            assert "compiled without mpijax's compiler pass" in str(error)
+        else:
+            raise AssertionError("a float16 collective was loaded")
+
+        compiler.backend_compile_and_load = counted
+        found = is_compiled(3), is_compiled(3), is_compiled(2)
+        assert rank or found == (True, False, True), found
+    """
+    script = write_script(tmp_path, source)
+    run(2, ["-m", "mpijax_run", script], JAX_COMPILATION_CACHE_DIR=tmp_path / "cache").succeeded()
