@@ -38,6 +38,22 @@ def test_a_blocking_collective_has_all_the_results_of_its_tuple():
     assert found == [("all-gather", [("f32", 4), ("s8", 2)], [[0, 1], [2, 3]])]
 
 
+@pytest.mark.parametrize(
+    "instruction, expected",
+    [
+        ("f16[2]{0} all-reduce(%a)", True),
+        ("(f32[4]{0}, f16[2]{0}) all-gather(%a, %b)", True),
+        ("f16[] reduce-scatter(%a)", True),
+        ("bf16[2]{0} all-reduce(%a)", False),
+        ("f16[2]{0} collective-permute(%a)", False),
+        ("(f16[2]{0}, f16[2]{0}) all-to-all(%a, %b)", False),
+        ("f16[2]{0} negate(%all-reduce)", False),
+    ],
+)
+def test_only_reductions_and_gathers_need_a_type_for_float16(instruction, expected):
+    assert hlo_text["has_float16_collectives"](f"  %x = {instruction}") == expected
+
+
 def test_the_size_of_an_element():
     sizes = {"pred": 1, "s4": 1, "f8e4m3fn": 1, "f8e4m3b11fnuz": 1, "f4e2m1fn": 1, "bf16": 2}
     sizes |= {"u32": 4, "f64": 8, "c128": 16}
