@@ -228,17 +228,19 @@ def test_at_thread_serialized_one_thread_is_in_mpi(tmp_path):
         class Spied(MPI.Intracomm):
             def __getattribute__(self, name):
                 if name not in ("handle", "__class__"):
-                    calls.append(pending is None or pending.is_ready())
+                    calls.append(time.monotonic())
                 return super().__getattribute__(name)
 
-        calls, pending, known, new = [], None, MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        calls, known, new = [], MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         total = jax.jit(lambda m: mpijax.allreduce(m @ m, comm=known))
         total(matrix := jnp.ones((300, 300))).block_until_ready()
         time.sleep(0.5 * rank)
-        pending = total(matrix)
+        dispatched, pending = time.monotonic(), total(matrix)
         assert rank == 1 or not pending.is_ready()
         assert mpijax.size(comm=Spied(known)) == 2 and calls == []
-        assert mpijax.size(comm=Spied(new)) == 2 and calls and all(calls)
+        assert mpijax.size(comm=Spied(new)) == 2 and calls
+        # The queued call cannot finish before both ranks have dispatched it.
+        assert min(calls) > max(MPI.COMM_WORLD.allgather(dispatched))
     """
     script = write_script(tmp_path, source)
     run(2, [script], shm=0, MPI4PY_RC_THREAD_LEVEL="serialized").succeeded()
