@@ -1,6 +1,7 @@
 // The process-wide settings of the native code.
 #pragma once
 
+#include <atomic>
 #include <climits>
 #include <cstddef>
 #include <string>
@@ -8,16 +9,15 @@
 namespace mpijax {
 
 // The native copy of mpijax.config, which documents the fields. Python changes the settings only
-// between calls, so a call reads them without a lock.
+// between calls, so a call reads them without a lock. The watchdog thread runs at all times, so the
+// fields that it reads are atomic.
 struct Settings {
   bool shm = true;
   std::string shm_dir = "/dev/shm";
   bool two_level = true;
   bool check = false;
   bool strict = false;
-  double timeout = 0;
-  double warn_after = 300;
-  double exit_grace = 30;
+  std::atomic<double> timeout = 0, warn_after = 300, exit_grace = 30;
   bool log = false;
   std::size_t count_limit = INT_MAX;
   std::string gpu_transport = "auto";
@@ -27,7 +27,7 @@ struct Settings {
   bool is_profiling = false;
 
   // The remaining fields are detected at start-up.
-  int world_rank = -1;  // Used in messages; -1 until MPI has started.
+  std::atomic<int> world_rank = -1;  // Used in messages; -1 until MPI has started.
   std::string nccl_library;
   int node = 0;                 // Equal on ranks that see the same GPUs.
   bool oversubscribed = false;  // Whether this node runs more ranks than it has cores for them.

@@ -9,16 +9,21 @@
 namespace mpijax::bindings {
 
 void add_calls(nb::module_& m) {
-  nb::class_<Settings>(m, "Settings")
-      .def_rw("shm", &Settings::shm)
+  nb::class_<Settings> fields(m, "Settings");
+  const auto def_atomic = [&]<class T>(const char* name, std::atomic<T> Settings::* field) {
+    fields.def_prop_rw(
+        name, [field](const Settings& s) { return (s.*field).load(); },
+        [field](Settings& s, T value) { s.*field = value; });
+  };
+  def_atomic("timeout", &Settings::timeout);
+  def_atomic("warn_after", &Settings::warn_after);
+  def_atomic("exit_grace", &Settings::exit_grace);
+  def_atomic("world_rank", &Settings::world_rank);
+  fields.def_rw("shm", &Settings::shm)
       .def_rw("shm_dir", &Settings::shm_dir)
       .def_rw("two_level", &Settings::two_level)
       .def_rw("check", &Settings::check)
       .def_rw("strict", &Settings::strict)
-      .def_rw("timeout", &Settings::timeout)
-      .def_rw("warn_after", &Settings::warn_after)
-      .def_rw("exit_grace", &Settings::exit_grace)
-      .def_rw("world_rank", &Settings::world_rank)
       .def_rw("log", &Settings::log)
       .def_rw("count_limit", &Settings::count_limit)
       .def_rw("gpu_transport", &Settings::gpu_transport)

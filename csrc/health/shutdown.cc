@@ -174,7 +174,7 @@ void fail(int status, std::string_view how) {
   if (!state.status.compare_exchange_strong(none, status) || is_forked_child()) return;
   status_table::publish_exit_status(status);
   say(name_self(), ' ', how, "; ending the job");
-  std::thread([grace = settings.exit_grace] {
+  std::thread([grace = settings.exit_grace.load()] {
     std::this_thread::sleep_for(std::chrono::duration<double>(grace));
     if (state.has_passed_barrier) return;
     say(name_self(), " failed ", grace,

@@ -100,8 +100,10 @@ struct Table {
   }
 };
 
-// The table is never destroyed, because the watchdog thread runs until the process ends.
-Table* table = nullptr;
+// The watchdog thread is already running when the table is opened, so the pointer is atomic. The
+// table is never destroyed, because that thread runs until the process ends.
+std::atomic<Table*> opened_table{nullptr};
+Table* table() { return opened_table.load(std::memory_order_acquire); }
 
 // This rank's entry if there is no shared table. Ranks on other nodes can still query the entry.
 RankEntry private_entry;
@@ -111,10 +113,10 @@ std::mutex& maps_mutex = *new std::mutex;
 
 // Returns zeroed memory for this rank's maps, or null. The memory is never freed.
 void* allocate_slots(std::size_t bytes) {
-  return table ? table->append(bytes) : std::calloc(bytes, 1);
+  return table() ? table()->append(bytes) : std::calloc(bytes, 1);
 }
 
-RankEntry& own_entry() { return table ? table->entry(table->rank) : private_entry; }
+RankEntry& own_entry() { return table() ? table()->entry(table()->rank) : private_entry; }
 std::atomic<Stage>& own() { return own_entry().stage; }
 
 // Returns the file lock that shows that a rank is alive. Each rank locks one byte of the table's
@@ -129,7 +131,7 @@ struct flock liveness_lock(int local_rank) {
 
 bool is_alive(int local_rank) {
   struct flock lock = liveness_lock(local_rank);
-  return local_rank == table->rank || fcntl(table->segment->file(), F_GETLK, &lock) != 0 ||
+  return local_rank == table()->rank || fcntl(table()->segment->file(), F_GETLK, &lock) != 0 ||
          lock.l_type != F_UNLCK;
 }
 
@@ -148,25 +150,27 @@ bool open(Group node, std::vector<int> world_ranks) {
     if (memory != MAP_FAILED) munmap(memory, bytes);
     return false;
   }
-  table = new Table{std::move(segment),
-                    {static_cast<std::byte*>(memory), bytes},
-                    std::move(world_ranks),
-                    node.rank};
-  update_count = &table->entry(0).update_count;
+  opened_table = new Table{std::move(segment),
+                           {static_cast<std::byte*>(memory), bytes},
+                           std::move(world_ranks),
+                           node.rank};
+  update_count = &table()->entry(0).update_count;
   return true;
 }
 
 std::optional<int> local_rank_of(int world_rank) {
-  if (!table) return {};
-  const auto found = std::ranges::find(table->world_ranks, world_rank);
-  if (found == table->world_ranks.end()) return {};
-  return static_cast<int>(found - table->world_ranks.begin());
+  if (!table()) return {};
+  const auto found = std::ranges::find(table()->world_ranks, world_rank);
+  if (found == table()->world_ranks.end()) return {};
+  return static_cast<int>(found - table()->world_ranks.begin());
 }
 
-std::span<const int> local_ranks() { return table ? table->world_ranks : std::span<const int>(); }
-int own_local_rank() { return table->rank; }
+std::span<const int> local_ranks() {
+  return table() ? table()->world_ranks : std::span<const int>();
+}
+int own_local_rank() { return table()->rank; }
 std::byte* deadlock_state_of(std::size_t local_rank) {
-  return table->entry(static_cast<int>(local_rank)).deadlock_state;
+  return table()->entry(static_cast<int>(local_rank)).deadlock_state;
 }
 
 void advance(Stage stage) {
@@ -182,20 +186,20 @@ void clear_error_stage() {
 Stage own_stage() { return own(); }
 
 bool any_local_rank_is_exiting() {
-  return table && std::ranges::any_of(table->world_ranks, [](int world_rank) {
-           const Stage stage = table->entry(*local_rank_of(world_rank)).stage;
+  return table() && std::ranges::any_of(table()->world_ranks, [](int world_rank) {
+           const Stage stage = table()->entry(*local_rank_of(world_rank)).stage;
            return stage != Stage::kRunning && stage != Stage::kFinished && !has_died(world_rank);
          });
 }
 
 void publish_exit_status(int status) {
-  if (table) table->entry(table->rank).status = status;
+  if (table()) table()->entry(table()->rank).status = status;
 }
 
 int worst_status() {
   int worst = 0;
-  for (int rank = 0; table && rank < std::ssize(table->world_ranks); ++rank)
-    worst = std::max<int>(worst, table->entry(rank).status);
+  for (int rank = 0; table() && rank < std::ssize(table()->world_ranks); ++rank)
+    worst = std::max<int>(worst, table()->entry(rank).status);
   return worst;
 }
 
@@ -228,7 +232,7 @@ void publish_reason(std::uint64_t identity, std::string_view reason) {
 std::string reason_of(int world_rank, std::uint64_t identity) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
   if (!local_rank) return {};
-  const RankEntry& entry = table->entry(*local_rank);
+  const RankEntry& entry = table()->entry(*local_rank);
   if (entry.reason_identity != identity) return {};
   // The last byte of the array is always zero, so this read is bounded even during a write.
   std::string reason(entry.reason);
@@ -240,12 +244,12 @@ Report own_report(Query query) { return own_entry().report(query); }
 std::optional<Report> report_on(int world_rank, Query query) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
   if (!local_rank) return {};
-  return table->entry(*local_rank).report(query);
+  return table()->entry(*local_rank).report(query);
 }
 
 bool has_died(int world_rank) {
   const std::optional<int> local_rank = local_rank_of(world_rank);
-  return local_rank && table->entry(*local_rank).stage < Stage::kNoMoreCalls &&
+  return local_rank && table()->entry(*local_rank).stage < Stage::kNoMoreCalls &&
          !is_alive(*local_rank);
 }
 

@@ -251,7 +251,7 @@ std::optional<std::string> WaitTimer::reason_to_stop(const WaitStatus& status,
   }
   if (!status.ending.empty() && ending_for.count() > settings.exit_grace) {
     return text(name_self(), " waits ", status.description(), ", but the program on ",
-                status.name(status.ending), " ended over ", settings.exit_grace,
+                status.name(status.ending), " ended over ", settings.exit_grace.load(),
                 " s ago. If its threads or exit handlers will make the call, raise "
                 "MPIJAX_EXIT_GRACE.");
   }

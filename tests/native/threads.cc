@@ -100,9 +100,10 @@ void start() {
 
   if (own_rank == 1) sleep_for(kLate);
   const journal::Activity activity(journal::kNoCommunicator, kCall);
-  const mpi::OwnedComm node(mpi::constants.world, kNodes[own_rank], own_rank);
+  mpi::Handle node;
+  mpi::Comm_split(mpi::constants.world, kNodes[own_rank], own_rank, &node);
   const std::vector<int> local_ranks = own_rank == 2 ? std::vector{2} : std::vector{0, 1};
-  const Group group{node.get(), own_rank - kNodes[own_rank], static_cast<int>(local_ranks.size())};
+  const Group group{node, own_rank - kNodes[own_rank], static_cast<int>(local_ranks.size())};
   check(status_table::open(group, local_ranks), "a status table");
   const mpi::Handle side_channel = duplicate_world();
   shutdown::join(side_channel, false);
