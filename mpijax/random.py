@@ -11,6 +11,7 @@ from jax import Array
 from ._jax.private import is_eager
 from ._primitive.modes import strict_modes_off
 from ._spmd.axes import choose, devices_cover_job
+from ._spmd.global_arrays import local_unless_global
 from .collectives import bcast
 from .comm import CommLike, resolve
 from .partitions import Partition
@@ -23,6 +24,7 @@ _RANK_STREAMS, _ITEM_STREAMS = np.uint32(0xFFFF_FF6D), np.uint32(0xFFFF_FF6E)
 __all__ = ["item_keys", "rank_key", "shared_key"]
 
 
+@local_unless_global
 def rank_key(key: Array, *, comm: CommLike = None) -> Array:
     """Derives a different random key for each rank from a shared key.
 
@@ -60,6 +62,7 @@ def _keys_of(key: Array, part: Partition) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, _ITEM_STREAMS), indices)
 
 
+@local_unless_global
 def item_keys(key: Array, part: Partition, *, comm: CommLike = None) -> Array:
     """Derives one random key for each of this rank's items, such as Markov chains.
 
@@ -98,6 +101,7 @@ def item_keys(key: Array, part: Partition, *, comm: CommLike = None) -> Array:
         return _keys_of(key, part)
 
 
+@local_unless_global
 def shared_key(key: Array | None = None, *, comm: CommLike = None) -> Array:
     """Returns the same random key on every rank.
 

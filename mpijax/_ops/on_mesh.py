@@ -35,8 +35,13 @@ def _packed(plan: Plan[Any], collective: Callable[[Array], Array], leaves: Array
     """
     results, groups = list(leaves), collections.defaultdict(list)
     for i, leaf in enumerate(leaves if _axes(plan) else ()):
-        groups[leaf.dtype, varying_axes(leaf)].append(i)
+        # A leaf that explicit mesh axes split cannot be flattened, so it travels alone.
+        is_split = any(jax.typeof(leaf).sharding.spec)
+        groups[i if is_split else (leaf.dtype, varying_axes(leaf))].append(i)
     for group in groups.values():
+        if len(group) == 1:
+            results[group[0]] = collective(leaves[group[0]])
+            continue
         widths = [int(np.prod(leaves[i].shape[1:])) for i in group]
         parts = [leaves[i].reshape(len(leaves[i]), n) for i, n in zip(group, widths, strict=True)]
         arrived = collective(lax.concatenate(parts, 1))

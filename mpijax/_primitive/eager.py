@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+from jax.sharding import get_abstract_mesh
 
 from .. import _native
 from .._arrays import float0, leaves
@@ -20,7 +21,13 @@ from .._platform import call_sites
 from .._runtime import profiler, queue
 from .._runtime.communicator import Comm, resolve
 from .._spmd.axes import MESHES, AxisComm
-from .._spmd.global_arrays import ShardingRule, call_globally, global_mesh, is_global
+from .._spmd.global_arrays import (
+    ShardingRule,
+    call_globally,
+    call_on_shards,
+    global_mesh,
+    is_global,
+)
 from . import rejections
 from .fast_dispatch import dispatch, hide_effect
 from .modes import strict_modes_off
@@ -77,6 +84,9 @@ def run_now(
     modes: Any = jax.config
     if modes.jax_disable_jit or modes.jax_transfer_guard_host_to_device not in (None, "allow"):
         with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
+            return run_now(function, comm, static, arguments, line, name)
+    if get_abstract_mesh().size > 1:  # The arrays are local, so a mesh that is set does not apply.
+        with jax.set_mesh(None):
             return run_now(function, comm, static, arguments, line, name)
     # The types are part of the key because 1, 1.0 and True are equal.
     key = (function, *static.items(), *map(type, static.values()))
@@ -173,6 +183,11 @@ def public(
                 with strict_modes_off():
                     return call_globally(function, sharding, mesh, static, arguments)
             if not is_eager() or isinstance(given, AxisComm):
+                if sharding and (mesh := get_abstract_mesh()).manual_axes and mesh.explicit_axes:
+                    with strict_modes_off():
+                        return call_on_shards(
+                            function, sharding, static | {"comm": given}, arguments
+                        )
                 return _trace(function, args, kwargs)
             static["comm"] = comm = resolve(given)
             if len(static) > 1 and not _is_hashable(*static.values()):

@@ -402,8 +402,9 @@ def as_mpi4py(comm: Any) -> MPI.Intracomm:
     if isinstance(comm, str | tuple | list | jax.sharding.Mesh | jax.sharding.AbstractMesh):
         raise TypeError(
             "mpijax: comm must be an mpijax.Comm or an mpi4py intracommunicator here, not "
-            f"{comm!r}. Mesh axes are a communicator only inside shard_map or pmap, and not for "
-            "messages, requests, ragged calls or objects; use shift, allgather or alltoall there."
+            f"{comm!r}. For a global array, leave comm out. Mesh axes are a communicator only "
+            "inside shard_map or pmap, and not for messages, requests, ragged calls or objects; "
+            "use shift, allgather or alltoall there."
         )
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(

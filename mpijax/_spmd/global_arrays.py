@@ -10,18 +10,28 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes, explicit_axes, get_abstract_mesh
+from jax.sharding import (
+    NamedSharding,
+    PartitionSpec,
+    auto_axes,
+    explicit_axes,
+    get_abstract_mesh,
+    use_abstract_mesh,
+)
 
 from .._arrays.leaves import PyTree, check_arrays, check_integers_fit, is_inexact
+from .._arrays.scale_hints import scale_hint
+from .._jax.private import is_eager
 from .._runtime.communicator import CommLike
 from .axes import MESHES, ONE_RANK, check_devices_cover_job
 
 Arguments: TypeAlias = dict[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 UNKNOWN = PartitionSpec.UNCONSTRAINED
 
 
@@ -170,9 +180,11 @@ def _tied_to_devices(results: PyTree, arguments: Arguments) -> PyTree:
     JAX finds a program's devices from the arrays that it uses. The backward pass of a linear
     function would use only the cotangent, which may lie on one device. XLA removes the selection.
     """
-    empties = [leaf[None][:0] for leaf in jax.tree.leaves(arguments) if is_inexact(leaf)]
-    always = sum(jnp.sum(lax.stop_gradient(empty)) for empty in empties) == 0
-    return jax.tree.map(lambda y: jnp.where(always, y, 0) if is_inexact(y) else y, results)
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, Array)]
+    empties = [leaf[None][:0] for leaf in arrays if is_inexact(leaf)]
+    zero = jnp.asarray(sum(jnp.sum(lax.stop_gradient(empty).real) for empty in empties))
+    either = scale_hint(zero != 0)  # As a hint, it keeps a linear function transposable.
+    return jax.tree.map(lambda y: lax.select(either, y, y) if is_inexact(y) else y, results)
 
 
 @functools.lru_cache(512)
@@ -215,7 +227,7 @@ def call_globally(
         program = _program(function, rule, *key)
     except TypeError:  # A static argument, such as a list of axes, cannot be hashed.
         program = _program.__wrapped__(function, rule, *key)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with use_abstract_mesh(mesh.abstract_mesh):
         return program(arguments)
 
 
@@ -243,5 +255,41 @@ def call_with_operators(
     def apply(arrays: Arguments) -> Any:
         return function(**operators, **arrays, comm=ONE_RANK)
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    # Operations that run one by one need the devices, and not just the mesh's shape.
+    concrete = [x.sharding.mesh for x in jax.tree.leaves(arrays) if is_eager() and is_global(x)]
+    if not concrete:  # Under plain `grad`, a constraint could meet a cotangent on one device.
+        specs = jax.tree.map(lambda _: PartitionSpec(UNKNOWN), specs)
+    with jax.set_mesh(concrete[0]) if concrete else use_abstract_mesh(mesh.abstract_mesh):
         return _with_automatic_axes(apply, ShardingRule(like=like), arrays, specs)
+
+
+def call_on_shards(
+    function: Callable[..., Any], rule: ShardingRule, static: Arguments, arguments: Arguments
+) -> Any:
+    """Calls the function in a ``shard_map`` that has left some explicit mesh axes to JAX."""
+    typed = rule.result_specs(jax.tree.map(_typed_spec, arguments))
+    call = functools.partial(function, **static)
+    axes = get_abstract_mesh().explicit_axes
+    return auto_axes(lambda arguments: call(**arguments), axes=axes, out_sharding=typed)(arguments)
+
+
+def local_unless_global(function: Function) -> Function:
+    """Decorates a function that computes with JAX, so that an eager call keeps local arrays local.
+
+    After ``jax.set_mesh``, JAX would label each process's own results as replicated on that mesh.
+    A later call would take those results for global arrays, and silently leave out the other ranks.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_under_mesh = get_abstract_mesh().size > 1 and is_eager()
+        if (
+            not is_under_mesh
+            or isinstance(kwargs.get("comm"), MESHES)
+            or local_mesh((args, kwargs))
+        ):
+            return function(*args, **kwargs)
+        with jax.set_mesh(None):
+            return function(*args, **kwargs)
+
+    return cast(Function, call)

@@ -27,7 +27,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], carr
     if not checks_varying_axes():
         return lax.while_loop(condition, body, carry)
     step = jax.jit(body, inline=True)  # The loop then reuses the last trace of the body.
-    carry = _widest(carry, step.eval_shape)
+    carry = _widest(carry, lambda old: jax.eval_shape(step, old))
     return lax.while_loop(condition, lambda old: varying_like(step(old), old), carry)
 
 
@@ -35,7 +35,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], carry: An
     if not checks_varying_axes():
         return lax.fori_loop(lower, upper, body, carry)
     step, lower = jax.jit(body, inline=True), as_varying(lower, varying_axes(upper))
-    carry = _widest(carry, lambda old: step.eval_shape(lower, old))
+    carry = _widest(carry, lambda old: jax.eval_shape(step, lower, old))
     return lax.fori_loop(lower, upper, lambda i, old: varying_like(step(i, old), old), carry)
 
 

@@ -25,6 +25,7 @@ from .._arrays.scaling import scaled
 from .._ops.reduce import Reduction, allreduce, summing
 from .._primitive.plan import Phase, Plan
 from .._runtime.communicator import CommLike
+from .._spmd.axes import AxisComm
 from .merging import no_tangent, plan_merge, record_of, results_of
 from .records import Count, ScaledSum, Summary, stack, tangent_of
 from .samples import Samples, axis_remark
@@ -115,7 +116,10 @@ def quotients(
     """
     pairs, remark = jax.tree.map(pair, samples), axis_remark(samples)
     plan, summaries, _ = plan_merge(name, comm, pairs, remark, quotients=True)
-    merged = allreduce.bind(plan, [_constant_record(summary) for summary in summaries])
+    records = [_constant_record(summary) for summary in summaries]
+    # On mesh axes no primitive is bound, so partial evaluation could not split the call.
+    is_split = isinstance(plan.comm, AxisComm) and records
+    merged = _in_two_calls(plan, records) if is_split else allreduce.bind(plan, records)
     values = _divided([s.unpack(record) for s, record in zip(summaries, merged, strict=True)])
     values = _with_derivative(plan, values, summaries, merged)
     return jax.tree.unflatten(jax.tree.structure(samples), values)

@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._arrays.leaves import PyTree, as_arrays, label, widened
+from .._arrays.scale_hints import scale_hint
 from .._arrays.scaling import exponent_of, scaled, weight_exponent
 from .._primitive.eager import public
-from .._primitive.scale_hints import scale_hint
 from .._spmd.axes import AnyComm, choose
 from .._spmd.splits import Rows
 from .._summaries.merging import merge

@@ -22,7 +22,7 @@ from .._spmd.axes import (
     varying_axes,
     varying_like,
 )
-from .._spmd.global_arrays import call_with_operators, global_mesh
+from .._spmd.global_arrays import call_with_operators, global_mesh, local_unless_global
 from .._summaries.merging import merge
 from .._summaries.records import Total
 from .._summaries.samples import as_real
@@ -317,6 +317,7 @@ def _with_type_of_products(b: Array, operator: FlatOperator, comm: AnyComm) -> A
     return as_varying(b, varying_axes(jax.eval_shape(operator, b)))
 
 
+@local_unless_global
 @strict_modes_off()
 def solve(
     cycle: Callable[..., Any],

@@ -9,6 +9,7 @@ from jax import Array
 from .._arrays.leaves import PyTree, as_arrays, is_inexact
 from .._primitive.modes import strict_modes_off
 from .._spmd.axes import checks_varying_axes, varying_like
+from .._spmd.global_arrays import local_unless_global
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
@@ -42,6 +43,7 @@ class DerivedStats(NamedTuple):
         return _printing.each_entry(_printing.with_error, self.mean, self.error_of_mean)
 
 
+@local_unless_global
 def derived(
     f: Callable[[PyTree], PyTree], x: PyTree, *, max_lag: int | None = None, comm: CommLike = None
 ) -> PyTree:

@@ -11,7 +11,7 @@ from jax import Array
 from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
-from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh
+from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh, local_unless_global
 from .._spmd.splits import Rows
 from .._summaries.merging import local_result, merge
 from .._summaries.records import Count
@@ -93,6 +93,7 @@ class Moments:
     _running: PyTree
 
     @staticmethod
+    @local_unless_global
     @strict_modes_off()
     def of(x: PyTree, weights: Array | None = None) -> "Moments":
         """Computes the moments of a first batch of samples.
@@ -131,6 +132,7 @@ class Moments:
         """
         return self.merge(Moments.of(x, weights))
 
+    @local_unless_global
     @strict_modes_off()
     def merge(self, other: "Moments") -> "Moments":
         """Combines these moments with those of other samples.
@@ -170,11 +172,13 @@ class Moments:
         return Moments(*merge("Moments.allreduce", comm, local))
 
     @property
+    @local_unless_global
     def mean(self) -> PyTree:
         """The weighted mean of each leaf, which is NaN while the total weight is zero."""
         return _map_running(lambda r: r.nan_if_empty(r.mean), self._running)
 
     @property
+    @local_unless_global
     def variance(self) -> PyTree:
         """The weighted variance of each leaf with ddof 0, or NaN while the total weight is zero."""
         return _map_running(lambda r: r.nan_if_empty(r.variance), self._running)

@@ -20,6 +20,7 @@ from .._primitive.eager import public
 from .._primitive.operation import plan_for
 from .._spmd import loops
 from .._spmd.axes import AnyComm, choose
+from .._spmd.global_arrays import local_unless_global
 from .._summaries.global_samples import Entries
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Total
@@ -163,6 +164,7 @@ def _quantile(x: PyTree, q: Array, axis: Axis, where: PyTree = None, *, comm: Co
     return jax.tree.map(of_leaf, samples)
 
 
+@local_unless_global
 def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> PyTree:
     """Computes quantiles of the samples of all ranks, with linear interpolation.
 

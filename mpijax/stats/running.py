@@ -17,7 +17,7 @@ from .._arrays.scaling import exponent_of, lowest_exponent, scaled
 from .._platform import checks
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
-from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh
+from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh, local_unless_global
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count, ScaledSum
 from .._summaries.spread import Spread
@@ -245,6 +245,7 @@ class RunningChains:
     _tracks: PyTree
 
     @staticmethod
+    @local_unless_global
     @strict_modes_off()
     def of(x: PyTree, *, max_lag: int) -> "RunningChains":
         """Starts accumulating from the first draws of this rank's chains.
@@ -265,6 +266,7 @@ class RunningChains:
         tracks = jax.tree.map(empty, as_draws(x)[0])
         return RunningChains(jnp.int32(0), Count.of((0,), (0,), None), tracks).update(x)
 
+    @local_unless_global
     @strict_modes_off()
     def update(self, x: PyTree) -> "RunningChains":
         """Appends the next draws of the same chains.

@@ -19,7 +19,9 @@ def mesh_of(*shape, explicit=False):
 
 def put(x, mesh, *spec):
     """The global array with these values and this spec."""
-    return jax.tree.map(lambda leaf: jax.device_put(leaf, NamedSharding(mesh, P(*spec))), x)
+    sharding = NamedSharding(mesh, P(*spec))
+    # device_put would compare the processes' values, and find that NaN differs from itself.
+    return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), x)
 
 
 def whole(x):
@@ -28,7 +30,7 @@ def whole(x):
     def of_leaf(leaf):
         if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
             return np.asarray(leaf)
-        return np.asarray(put(leaf, leaf.sharding.mesh))
+        return np.asarray(jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, P())))
 
     return jax.tree.map(of_leaf, x)
 

@@ -184,3 +184,16 @@ def test_what_has_no_meaning_among_shards_says_what_to_use():
             jax.eval_shape(per_shard(call, mesh), x)
     with pytest.raises(TypeError, match="only inside shard_map"):
         mpijax.sum(x, comm="i")
+
+
+@extended
+@on_ranks(DEVICES)
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_map_that_leaves_an_axis_to_jax(explicit):
+    def calls(x):
+        return mpijax.argmax(x), mpijax.cov(x), mpijax.allreduce(1j * x, "max")
+
+    mesh, x = mesh_of(2, 2, explicit=explicit), random((4, 6))
+    mapped = jax.shard_map(calls, mesh=mesh, in_specs=P("i"), out_specs=P(), axis_names={"i"})
+    expected = x.argmax(), np.cov(x.T), 1j * x.reshape(2, 2, 6).max(0)
+    assert_close(jax.jit(mapped)(put(x, mesh, "i", "j")), expected)

@@ -97,3 +97,15 @@ def test_iterative_solvers_inside_shard_map(solver, check_vma):
     slope, (x, converged) = jax.jit(jax.grad(mapped, has_aux=True))(0.0, b)
     assert converged.all()
     assert_close((x, slope), expected_solution(b), 1e-9)
+
+
+@extended
+@on_ranks(DEVICES, limit=120)
+@pytest.mark.parametrize("explicit", [False, True])
+def test_an_eager_solve_whose_operator_calls_mpijax(explicit):
+    mesh, b = mesh_of(explicit=explicit), random((8,))
+    x, _ = mpijax.linalg.gmres(lambda v: v + mpijax.mean(v), put(b, mesh, "i"))
+    assert_close(x, b - b.mean() / 2, 1e-4)
+    slope = jax.grad(lambda w, b: mpijax.linalg.cg(lambda v: w * v, b)[0].sum())
+    with jax.set_mesh(mesh if explicit else None):
+        assert_close(slope(*put((np.full(8, 2, "float32"), b), mesh, "i")), -b / 4, 1e-4)

@@ -139,3 +139,15 @@ def test_accumulators_of_global_arrays_are_carries_of_a_scan(explicit):
         running, moments = jax.jit(accumulate)(put(x, mesh, None, "i"))
         assert_close(running.stats().variance, x.var())
         assert_close((moments.allreduce().count, moments.variance), (40, x[..., 0].var()))
+
+
+@on_ranks(sharded(2), limit=120)
+def test_local_arrays_stay_local_after_a_mesh_has_been_set():
+    x, stats = jnp.arange(4.0) + 4 * mpijax.rank(), mpijax.stats
+    chain = x[None]
+    with jax.set_mesh(mesh_of()):
+        moments = stats.Moments.of(x).update(x)
+        assert moments.allreduce().mean == mpijax.mean(moments.mean) == 3.5
+        assert stats.RunningChains.of(chain, max_lag=1).stats().mean == 3.5
+        assert stats.quantile(x, 0.5) == stats.derived(lambda mean: mean, chain).mean == 3.5
+        assert mpijax.sum(mpijax.linalg.cg(lambda v: 2 * v, x)[0]) == pytest.approx(14)
