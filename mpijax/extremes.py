@@ -32,7 +32,11 @@ def _local_extreme(op: str, x: Array, axes: Axes) -> Array:
 
     def reduce_real(values: Array) -> Array:
         initial = operators.identity(op, values.dtype)
-        return getattr(jnp, op)(values, axes, initial=initial, keepdims=True)
+        extreme = getattr(jnp, op)(values, axes, initial=initial, keepdims=True)
+        if not is_inexact(values):
+            return extreme
+        # On a CPU, jax 0.10.2 drops NaN from the maximum or minimum of a large array.
+        return jnp.where(jnp.isnan(values).any(axes, keepdims=True), jnp.nan, extreme)
 
     if not jnp.iscomplexobj(x):
         return jnp.squeeze(reduce_real(x), axes)

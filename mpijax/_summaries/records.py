@@ -24,6 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, is_inexact
 from .._arrays.scaling import scaled, weight_exponent, weighted
+from .._arrays.shortcuts import with_shortcut
 from .._ops.reduce import CountErrors
 
 Axes = tuple[int, ...]
@@ -321,6 +322,17 @@ class LogSum(Summary):
     op = "logsum"
 
     def record(self) -> Array:
+        if self.b is not None or jnp.iscomplexobj(self.a):
+            return self._general_record()
+        return with_shortcut(self.a.size, self._plain_record, self._general_record)
+
+    def _plain_record(self) -> tuple[Array, Array]:
+        """Counts the whole sum as ``top``, which loses nothing unless one term dominates."""
+        shift = jnp.max(self.a, self.axes, keepdims=True)
+        total = jnp.sum(jnp.exp(self.a - shift), self.axes)
+        return stack(jnp.squeeze(shift, self.axes), total, jnp.zeros_like(total)), total >= 1.125
+
+    def _general_record(self) -> Array:
         a = self.a if self.b is None else jnp.where(self.b != 0, self.a, -jnp.inf)
         shift = jnp.max(a.real, self.axes, keepdims=True, initial=-jnp.inf)
         at_top = a.real == shift

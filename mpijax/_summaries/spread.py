@@ -22,6 +22,7 @@ from .._arrays.scaling import (
     weight_exponent,
     weighted,
 )
+from .._arrays.shortcuts import with_shortcut
 from .._ops.merges import rescale
 from .._primitive.modes import strict_modes_off
 from .._spmd.axes import AnyComm
@@ -203,6 +204,25 @@ class Spread(Summary):
 
     def record(self) -> Array:
         """Returns the record of moments. If the total weight is zero, so is the variance."""
+        if self.weights is not None or self.outer or self.value_shift is not None:
+            return self._general_record()
+        return with_shortcut(self.x.size, self._unscaled_record, self._general_record)
+
+    def _unscaled_record(self) -> tuple[Array, Array]:
+        """Takes two passes and scales nothing, so it needs a variance of moderate size."""
+        # Summing the differences from the first sample keeps a large mean from costing precision,
+        # unless that sample is an outlier.
+        first = self.x[tuple(slice(1 if i in self.axes else None) for i in range(self.x.ndim))]
+        count = self._weight(jnp.int32(0))
+        mean = first + jnp.sum(self.x - first, self.axes, keepdims=True) / count
+        centred = self.x - mean
+        variance = jnp.sum((centred * centred.conj()).real, self.axes) / count
+        is_typical = jnp.squeeze(abs(first - mean), self.axes) < 8 * jnp.sqrt(variance)
+        mean, limit = jnp.squeeze(mean, self.axes), math.sqrt(jnp.finfo(variance.dtype).max)
+        record = stack(0, 0, count, mean, mean, variance, 0, 0, dtype=self.x.dtype)
+        return record, is_typical & (variance > 1 / limit) & (variance < limit)
+
+    def _general_record(self) -> Array:
         unit = jnp.int32(0)
         if self.weights is not None and not self.bounded:
             unit = weight_exponent(self.weights, self.axes)

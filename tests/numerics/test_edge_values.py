@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from harness.jobs import on_ranks, shm
 from harness.memory import bytes_in_use
 from harness.ranks import assert_close, mpijax, own, random, uneven
@@ -146,3 +147,29 @@ def test_forward_jacobians_of_statistics_with_an_empty_rank():
     for ours, theirs in [(mpijax.var, jnp.var), (mpijax.cov, jnp.cov)]:
         found = jax.jit(jax.jacfwd(lambda t, f=ours: f(own(x[:0], x) * t[1])))(t)
         assert_close(found, jax.jacfwd(lambda t, f=theirs: f(x * t[1]))(t))
+
+
+@on_ranks(shm(2))
+def test_large_arrays_take_shortcuts_only_where_those_are_accurate():
+    @jax.jit
+    def reductions(x):
+        return mpijax.logsumexp(x), mpijax.std(x), mpijax.max(x), mpijax.argmin(x)
+
+    noise = random((40_000,))
+    with_nan, with_inf, dominated = noise.copy(), noise.copy(), noise - 40
+    with_nan[-17], with_inf[5], dominated[-1] = np.nan, np.inf, 0
+    for x in (
+        noise,
+        1e4 + noise,
+        1e30 * noise,
+        1e-30 * noise,
+        0 * noise + 0.1,
+        with_nan,
+        with_inf,
+        dominated,
+    ):
+        x = x.astype("float32")
+        with np.errstate(invalid="ignore"):
+            exact = x.astype("float64")
+            expected = scipy.special.logsumexp(exact), (exact - exact[0]).std(), x.max(), x.argmin()
+        np.testing.assert_allclose(reductions(uneven(x)), expected, rtol=2e-5)
