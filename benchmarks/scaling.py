@@ -75,6 +75,10 @@ CASES: dict[str, Callable[[Array], Any]] = {
     "cg": lambda x: linalg.cg(lambda v: (1 + x * x) * v, x, maxiter=10),
     "gmres": lambda x: linalg.gmres(lambda v: (1 + x * x) * v, x, restart=10, maxiter=1),
     "lstsq": lambda x: linalg.lstsq(x.reshape(-1, 10), x[::10], damping=1e-3),
+    "gram": lambda x: linalg.gram(x.reshape(-1, 10)),
+    "sr log_jacobian": lambda x: linalg.sr(
+        linalg.log_jacobian(jax.numpy.dot, x[:10], x.reshape(-1, 10)), x[::10], damping=1e-3
+    ),
     "Grid.exchange": lambda x: GRID.exchange(chains(x)),
     "Moments": lambda x: stats.Moments.of(x).update(x, abs(x)).allreduce(),
     "chain_stats": lambda x: stats.chain_stats(chains(x)),

@@ -52,7 +52,7 @@ class LogAmplitude(nn.Module):
 
 
 NETWORK = LogAmplitude()
-OPTIMISER = optax.sgd(0.03, momentum=0.5)
+OPTIMISER = optax.sgd(0.015, momentum=0.5)
 
 
 class State(NamedTuple):
@@ -100,13 +100,10 @@ def sample(state: State, key: Array, draws: int) -> tuple[Array, Array]:
 def step(state: State, key: Array) -> tuple[State, Array]:
     """Takes one step of stochastic reconfiguration, and returns the new state and the energy."""
     spins, energies = sample(state, key, DRAWS)
-    slopes = jax.vmap(jax.grad(NETWORK.apply), (None, 0))(state.params, spins.reshape(-1, SPINS))
-    rows = slopes, energies.ravel()
-    means = mpijax.mean(rows, axis=0)
-    centred = jax.tree.map(jnp.subtract, rows, means)
-    direction = linalg.lstsq(*centred, damping=SHIFT * CHAINS.total * DRAWS, method="normal")
+    jacobian = linalg.log_jacobian(NETWORK.apply, state.params, spins.reshape(-1, SPINS))
+    direction, info = linalg.sr(jacobian, energies.ravel(), damping=SHIFT)
     updates, optimiser = OPTIMISER.update(direction, state.optimiser)
-    return State(optax.apply_updates(state.params, updates), optimiser, spins[:, -1]), means[1]
+    return State(optax.apply_updates(state.params, updates), optimiser, spins[:, -1]), info.energy
 
 
 @mpijax.jit

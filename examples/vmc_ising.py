@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 import mpijax
+from mpijax import linalg
 from mpijax.stats import ChainStats, chain_stats
 
 jax.config.update("jax_enable_x64", True)
@@ -23,7 +24,7 @@ jax.config.update("jax_enable_x64", True)
 SPINS = 10
 HIDDEN = 10
 CHAINS = 32  # Each rank runs this many chains.
-STEP_SIZE = 0.05
+STEP_SIZE = 0.025
 SHIFT = 1e-3
 # Both solvers compute the same update: "sr" in parameter space, and "minsr" in sample space.
 SOLVERS = {"sr": "normal", "minsr": "dual"}
@@ -71,11 +72,10 @@ def step(
     history = sample(params, chains, mpijax.random.rank_key(key), draws)
     spins = history.reshape(-1, SPINS)
     energies = local_energy(params, spins)
-    slopes = jax.vmap(jax.grad(log_psi, holomorphic=True), (None, 0))(params, spins)
     energy = chain_stats(energies.reshape(CHAINS, draws))
-    slopes -= mpijax.mean(slopes, axis=0)
-    update = mpijax.linalg.lstsq(
-        slopes, energies - energy.mean, damping=SHIFT * energy.count, method=SOLVERS[solver]
+    jacobian = linalg.log_jacobian(log_psi, params, spins, holomorphic=True)
+    update, _ = linalg.sr(
+        jacobian, energies, damping=SHIFT, holomorphic=True, method=SOLVERS[solver]
     )
     return params - STEP_SIZE * update, history[:, -1], energy._replace(mean=energy.mean.real)
 

@@ -27,5 +27,6 @@ void add_watchdog(nb::module_& m);
 void add_shutdown(nb::module_& m);
 void add_xla_bridge(nb::module_& m);
 void add_gpu(nb::module_& m);
+void add_blas(nb::module_& m);
 
 }  // namespace mpijax::bindings

@@ -9,4 +9,5 @@ NB_MODULE(_native, m) {
   add_shutdown(m);
   add_xla_bridge(m);
   add_gpu(m);
+  add_blas(m);
 }

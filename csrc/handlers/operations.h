@@ -9,7 +9,7 @@
   F(barrier) F(allreduce) F(reduce) F(scan) F(bcast) F(reduce_scatter)                \
   F(allgather) F(gather) F(scatter) F(alltoall) F(alltoallv) F(shift)                 \
   F(sendrecv) F(isend) F(irecv) F(iallreduce) F(wait) F(test)                       \
-  F(assert_replicated) F(exchange) F(exact_sum) F(verify)
+  F(assert_replicated) F(exchange) F(exact_sum) F(verify) F(lstsq)
 // clang-format on
 
 namespace mpijax::operations {

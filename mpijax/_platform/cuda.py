@@ -18,6 +18,7 @@ class _GpuSupport:
     """The GPU support of this job, which ``placement.join_job`` fills in at start-up."""
 
     has_gpus: bool = False  # True if this rank has a GPU.
+    any_rank_has_gpus: bool = False
     has_nccl: bool = False  # True if every rank has both a GPU and NCCL.
 
 

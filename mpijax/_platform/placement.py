@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import _native
-from . import cuda, mpi, settings
+from . import blas, cuda, mpi, settings
 from .cpu_quota import Quota, quotas
 from .mpi import MPI
 from .settings import config
@@ -63,6 +63,14 @@ def is_oversubscribed(own: Placement, placements: Sequence[Placement]) -> bool:
     )
 
 
+def share_of_cores(own: Placement, placements: Sequence[Placement]) -> int:
+    """Returns how many cores this rank can keep busy, if ranks share cores and quotas equally."""
+    on_host = [placement for placement in placements if placement.host == own.host]
+    shares = [own.cores.bit_count() / sum(bool(p.cores & own.cores) for p in on_host)]
+    shares += [quota.cores / sum(quota in p.quotas for p in on_host) for quota in own.quotas]
+    return max(int(min(shares)), 1)
+
+
 def _simulate_nodes(placements: Sequence[Placement], labels: Sequence[int]) -> list[Placement]:
     """Subdivides the real nodes by ``labels``, so that tests can run several nodes on a machine."""
     if len(labels) != len(placements):
@@ -106,6 +114,8 @@ def join_job(parent: "MPI.Intracomm") -> tuple["MPI.Intracomm", "MPI.Intracomm",
     if len({bool(placement.gpus) for placement in placements}) > 1:
         config._store("gpu_transport", "staged")
     cuda.job.has_gpus, cuda.job.has_nccl = bool(own.gpus), all(p.has_nccl for p in placements)
+    cuda.job.any_rank_has_gpus = any(placement.gpus for placement in placements)
+    blas.share.cores = share_of_cores(own, placements)
     _native.settings().node = [placement.host for placement in placements].index(own.host)
     _native.settings().oversubscribed = is_oversubscribed(own, placements)
     return (

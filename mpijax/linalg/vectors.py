@@ -25,6 +25,12 @@ def adjoint_times(matrix: Array, vector: Array) -> Array:
     return matmul(vector.conj(), matrix).conj()
 
 
+def row_norms(x: Array) -> Array:
+    """Returns the 2-norm of each row of a local matrix, without overflow in the squares."""
+    exponents = weight_exponent(x, (1,))
+    return scaled(jnp.linalg.norm(scaled(x, -exponents[:, None]), axis=1), exponents)
+
+
 def leaves_of(x: PyTree, argument: str) -> list[Array]:
     """Returns the leaves of ``x`` as arrays, and checks that there is at least one."""
     if not (leaves := jax.tree.leaves(as_arrays(x, argument))):

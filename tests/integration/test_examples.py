@@ -67,6 +67,6 @@ def test_a_vmc_step_is_the_one_process_step_with_either_solver():
     slopes = jax.jacfwd(vmc.log_psi, holomorphic=True)(params, spins)
     slopes, energies = (x - x.mean(0) for x in (slopes, vmc.local_energy(params, spins)))
     metric = slopes.conj().T @ slopes + vmc.SHIFT * len(spins) * np.eye(110)
-    expected = params - vmc.STEP_SIZE * np.linalg.solve(metric, slopes.conj().T @ energies)
+    expected = params - vmc.STEP_SIZE * np.linalg.solve(metric, 2 * slopes.conj().T @ energies)
     for solver in vmc.SOLVERS:
         assert_close(vmc.step(params, chains, key, solver, 4)[0], expected, 1e-10)

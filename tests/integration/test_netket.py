@@ -44,3 +44,14 @@ def test_the_examples_estimates_cover_the_exact_energies():
 
 def test_netket_finds_the_ground_energy_of_an_ising_ring(tmp_path):
     run(2, ["-m", "mpijax_run", write_script(tmp_path, SOURCE, "")], limit=240, **QUICK).succeeded()
+
+
+def test_the_example_with_our_update_approaches_the_ground_energy():
+    arguments = [ROOT / "examples" / "vmc_netket.py", "--alpha", "1", "--steps", "100"]
+    report = run(2, arguments, limit=240, **QUICK).succeeded().stdout
+    assert float(report.split()[-1]) < 3e-3
+
+
+def test_sr_is_netkets_update_on_the_same_samples():
+    script = ROOT / "tests" / "integration" / "sr_beside_netket.py"
+    run(2, ["-m", "mpijax_run", script], limit=400, **QUICK).succeeded()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness.jobs import mpi, on_ranks, shm
+from harness.jobs import chunked, fake_gpu, mpi, nodes, on_ranks, shm
 from harness.ranks import (
     assert_close,
     assert_same_on_all_ranks,
@@ -71,6 +71,65 @@ def test_a_batch_of_matrices():
     a, b = random((5, 2, 9), "float64"), random((5,), "float64")
     solve = jax.vmap(lambda a: mpijax.linalg.lstsq(a, uneven(b), damping=0.1), 1)
     assert_close(jax.jit(solve)(uneven(a)), jax.vmap(lambda a: dense(a, b, 0.1), 1)(a), 1e-10)
+
+
+@on_ranks(shm(3) + fake_gpu("mixed"), x64=True, limit=120)
+@pytest.mark.parametrize(
+    "method", ["auto", *(pytest.param(m, marks=pytest.mark.extended) for m in ("dual", "cg"))]
+)
+def test_several_right_hand_sides_and_a_damping_for_each_column(method):
+    a, b = random((6, 9), "float64"), random((6, 2), "float64", 1) * [1, 1e-30]
+    # With an undamped column, "auto" must leave the dual form.
+    for first in [0.5] if method == "dual" else [0.5, 0.0]:
+        damping = np.array([first, *np.geomspace(0.1, 10, 8)])
+        options = {"damping": damping, "method": method, "tol": 1e-13, "return_info": True}
+        x, info = mpijax.linalg.lstsq(uneven(a), uneven(b), **options)
+        assert_close(x * np.array([1, 1e30]), dense(a, b * [1, 1e30], damping), 1e-10)
+        assert info.converged.all() and (info.residual < np.array([1e-9, 1e-39])).all()
+
+
+@on_ranks(shm(2), x64=True)
+def test_a_batch_of_right_hand_sides_takes_one_factorisation():
+    a, b = random((5, 9), "float64"), random((5, 3, 2), "float64", 1)
+    solve = jax.vmap(lambda b: mpijax.linalg.lstsq(uneven(a), b, damping=0.1), 1, 1)
+    assert_close(solve(uneven(b)), dense(a, b.reshape(5, 6), 0.1).reshape(9, 3, 2), 1e-10)
+    assert "scan" not in str(jax.make_jaxpr(solve)(uneven(b)))
+
+
+@on_ranks(shm(2) + fake_gpu("nccl"), x64=True, limit=120)
+def test_dependent_columns_without_damping_give_the_solution_of_least_norm():
+    a, b = random((30, 3), "complex128") @ random((3, 5), "complex128", 1), random((30,), "float64")
+
+    def solve(a):
+        return mpijax.linalg.lstsq(a, uneven(b), method="normal")
+
+    x, slope = jax.jit(lambda a: jax.jvp(solve, (a,), (a,)))(uneven(a))
+    assert_close([x, solve(uneven(a))], [np.linalg.pinv(a, 1e-10) @ b] * 2, 1e-9)
+    assert np.isnan(slope).all()  # The pseudo-inverse jumps when the matrix changes.
+
+
+@pytest.mark.extended
+@on_ranks(shm(4) + chunked(3) + nodes("0,1,0,1"), x64=True, limit=120)
+@pytest.mark.parametrize("shape", [(260, 1101), (4001, 260)])
+def test_panels_and_long_products_on_every_transport(shape):
+    """In the chunked job, BLAS's sizes seem to overflow at a thousand."""
+    a, b = random(shape, "complex128"), random(shape[:1], "complex128", 1)
+    expected = on_first_rank(lambda: np.linalg.lstsq(a, b)[0])
+    assert_close(mpijax.linalg.lstsq(uneven(a), uneven(b)), expected, 1e-11)
+
+
+@on_ranks(shm(3), x64=True)
+@pytest.mark.parametrize("dtype, columns", [("complex128", 37), ("float32", 4)])
+def test_gram_with_its_derivative_and_a_batch(dtype, columns):
+    a, dot = random((2, 7, 2, columns), dtype)
+
+    def with_slope(gram, a, dot):
+        return jax.jit(jax.vmap(lambda a, dot: jax.jvp(gram, [a], [dot]), 1))(a, dot)
+
+    found = with_slope(
+        lambda a: mpijax.linalg.gram(jax.lax.split(a, [1, columns - 1], 1)), uneven(a), uneven(dot)
+    )
+    assert_close(found, with_slope(lambda a: a.conj().T @ a, a, dot))
 
 
 @on_ranks(shm(1) + mpi(2), x64=True)
@@ -145,7 +204,7 @@ def test_failures_show_and_bad_arguments_are_named():
     for call, message in [
         (lambda: lstsq(a, b, method="sr"), "method='sr' must be one of"),
         (lambda: lstsq(a, b[1:]), r"a has an array of shape .* like b"),
-        (lambda: lstsq(a, a), "b must be one array"),
+        (lambda: lstsq(a, a[..., None]), "b must be one array"),
         (lambda: lstsq(a, b, damping=b), "damping must be one real number"),
         (lambda: lstsq({}, b), "a holds no arrays"),
     ]:

@@ -226,7 +226,7 @@ def test_a_bad_null_space_is_named():
 
 @on_ranks(shm(2))
 def test_cg_keeps_an_accurate_solution_whose_residual_is_rounding_noise():
-    n = 3000
+    n = 12_000
     b = (np.sin(np.linspace(0, 3, n)) + 0.3).astype("float32")
     exact = scipy.linalg.solveh_banded(np.array([[-1.0], [2.0]]).repeat(n, 1), b.astype("float64"))
     operator = split(lambda v: 2 * v - jnp.pad(v, (1, 0))[:-1] - jnp.pad(v, (0, 1))[1:], n)

@@ -32,4 +32,6 @@ def programs():
         "bulk ess": (stats.ess, 4),
         "norm": (linalg.norm, 1),
         "lstsq": (lambda x: linalg.lstsq(x, x[:, 0], damping=1.0, method="normal"), 4),
+        "gram": (linalg.gram, 1),
+        "sr": (lambda x: linalg.sr(x, x[:, 0], damping=1.0), 8),
     }

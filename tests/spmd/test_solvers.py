@@ -8,6 +8,7 @@ from harness.jobs import DEVICES, on_ranks, sharded
 from harness.meshes import mesh_of, put, whole
 from harness.ranks import assert_close, mpijax, random
 from jax.sharding import PartitionSpec as P
+from numerics.test_reconfiguration import dense_sr
 
 from .test_statistics import PLACEMENTS, run_placed
 
@@ -31,6 +32,27 @@ def test_least_squares_and_norms(shape, explicit, spec):
     norms = [np.linalg.norm(np.append(a, b), order) for order in (2, np.inf)]
     expected = ([inverse @ b] * 2, norms, np.vdot(a, a * 1j)), inverse.sum(0)
     assert_close(run_placed(results, [a, b], shape, explicit, spec, (P(), P("i"))), expected, 1e-9)
+
+
+@on_ranks(DEVICES, x64=True, limit=120)
+@PLACEMENTS
+def test_stochastic_reconfiguration(shape, explicit, spec):
+    w, x = random((21,), "float64") / 5, random((8, 21), "float64", 1)
+    e, log_w = random((8,), "complex128", 2), random((8,), "float64", 3)
+
+    def update(x, e, log_w, comm):
+        def log_psi(w, x):
+            return jnp.sin(x @ w) + 1j * (x * x) @ w
+
+        jacobian = mpijax.linalg.log_jacobian(log_psi, jnp.asarray(w), x, chunk_size=2)
+        options = {"log_weights": log_w, "momentum": 0.5, "previous": w, "comm": comm}
+        found, info = mpijax.linalg.sr(jacobian, e, damping=0.1, **options)
+        return (found, info.force, info.energy, info.variance, info.ess), info.converged
+
+    found, converged = run_placed(update, [x, e, log_w], shape, explicit, spec)
+    jacobian = np.cos(x @ w)[:, None] * x + 1j * x * x
+    assert converged
+    assert_close(found, dense_sr(jacobian, e, 0.1, log_w, prior=0.5 * w), 1e-9)
 
 
 @on_ranks(DEVICES)

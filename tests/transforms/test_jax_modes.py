@@ -50,6 +50,8 @@ def functions():
         "cg": lambda x: m.linalg.cg(lambda v: v + v, x)[0],
         "gmres": lambda x: m.linalg.gmres(lambda v: v + v, x, restart=2)[0],
         "lstsq": lambda x: m.linalg.lstsq(x, weights, damping=1),
+        "gram": m.linalg.gram,
+        "sr": lambda x: m.linalg.sr(x, weights, damping=1, log_weights=weights)[0],
         "overlap": lambda x: m.iallreduce(weights).overlap(jnp.sin, x),
         "exchange": lambda x: grid.exchange(jax.lax.concatenate([x, x], 0)),
         "average": lambda x: m.average(x, 0, weights=weights),
