@@ -12,6 +12,7 @@ nav:
       - derivatives.md
       - statistics.md
       - solvers.md
+      - least-squares.md
       - sharding.md
       - integrations.md
   - Running jobs:

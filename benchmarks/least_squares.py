@@ -1,4 +1,4 @@
-"""Times lstsq and sr beside the floor that BLAS sets, and measures their peak memory.
+"""Times lstsq and sr beside the floor that BLAS sets.
 
     mpiexec -n 2 --bind-to core python benchmarks/least_squares.py [--only DTYPE ...]
 
@@ -7,12 +7,9 @@ are holomorphic. The small case is compared with NetKet's solve, if NetKet is in
 """
 
 import argparse
-import ctypes
 import functools
 import importlib.util
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -69,28 +66,13 @@ def solvers(rows: int, dtype: str) -> dict[str, Callable[..., Any]]:
     }
 
 
-def netket_solve(x: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """Centres and solves as NetKet's driver does, but sends nothing, which favours NetKet."""
-    from netket.optimizer.solver import cholesky_with_fallback
-
-    o, excess = ((part - part.mean(0)) / np.sqrt(len(part)).item() for part in x)
-    matrix = o.conj().T @ o + DAMPING * jax.numpy.eye(o.shape[1], dtype=o.dtype)
-    return cholesky_with_fallback(matrix, 2 * o.conj().T @ excess)[0]
-
-
-def peak_growth(function: Callable[[], Any]) -> int:
-    """Returns the most bytes by which a call raises the resident memory of a rank."""
-
-    def status(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
-    before = status("VmRSS")
-    jax.block_until_ready(function())
-    return max(WORLD.allgather(status("VmHWM") - before))
+def netket_solve(solver: Callable[..., Any], x: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Centres and solves as NetKet's driver does, with the sums that its sharded program needs."""
+    count = len(x[0]) * WORLD.size
+    means = mpijax.allreduce([part.sum(0) / count for part in x])
+    o, excess = ((part - mean) / count**0.5 for part, mean in zip(x, means, strict=True))
+    gram, force = mpijax.allreduce((o.conj().T @ o, 2 * o.conj().T @ excess))
+    return solver(gram + DAMPING * jax.numpy.eye(len(gram), dtype=gram.dtype), force)[0]
 
 
 def against_the_floor(rows: int, columns: int, dtype: str, rounds: int) -> str:
@@ -99,15 +81,19 @@ def against_the_floor(rows: int, columns: int, dtype: str, rounds: int) -> str:
     runners = {name: from_python(solve, x) for name, solve in ours.items()}
     times = compare(runners | {"floor": from_python(floor(rows, columns, dtype), None)}, rounds)
     ratios = " | ".join(f"{times[name] / times['floor']:.2f}" for name in ours)
-    matrix = min(rows, columns) ** 2 * x[0].dtype.itemsize
-    memory = (x[0].nbytes + peak_growth(functools.partial(ours["sr"], x)) - matrix) / x[0].nbytes
-    case = f"{rows:,} × {columns:,}, `{dtype}`"
-    return f"| {case} | {duration(times['floor'])} | {ratios} | {memory:.1f} |"
+    return f"| {rows:,} × {columns:,}, `{dtype}` | {duration(times['floor'])} | {ratios} |"
 
 
 def against_netket(rows: int, columns: int, dtype: str, rounds: int) -> str:
-    x = samples(rows, columns, dtype)
-    each = solvers(rows, dtype) | {"NetKet": jax.jit(netket_solve)}
+    from netket.optimizer.solver import cholesky_with_fallback
+
+    x, theirs = (
+        samples(rows, columns, dtype),
+        functools.partial(netket_solve, cholesky_with_fallback),
+    )
+    each = solvers(rows, dtype) | {"NetKet": mpijax.jit(theirs)}
+    update = each["sr"](x)[0]
+    assert np.linalg.norm(update - each["NetKet"](x)) < 0.01 * np.linalg.norm(update)
     times = compare({name: from_python(solve, x) for name, solve in each.items()}, rounds)
     ratios = " | ".join(f"{times['NetKet'] / times[name]:.2f}×" for name in ("lstsq", "sr"))
     return f"| {rows:,} × {columns:,}, `{dtype}` | {duration(times['NetKet'])} | {ratios} |"
@@ -123,7 +109,7 @@ def main() -> None:
         if WORLD.rank == 0:
             print(line, flush=True)
 
-    show("| N × P | Floor | `lstsq` / floor | `sr` / floor | Memory |\n|---|---|---|---|---|")
+    show("| N × P | Floor | `lstsq` / floor | `sr` / floor |\n|---|---|---|---|")
     for shape in [(2048, 6740), (4096, 2048)]:
         for dtype in args.only:
             show(against_the_floor(*shape, dtype, args.rounds))

@@ -61,12 +61,14 @@ def optimisation(method: str) -> tuple[Callable[[int], None], float]:
 
 def large_step_of_netket(on_the_fly: bool) -> Callable[[], float]:
     """Returns a function that takes a step of the larger model, and returns the energy."""
+    from netket.logging import RuntimeLog
+
     driver, _ = make_driver("minSR", 16, 64, 2048, on_the_fly, n_discard_per_chain=2)
 
     def step() -> float:
-        driver.advance(1)
+        driver.run(1, out=(log := RuntimeLog()), show_progress=False)
         jax.block_until_ready(driver.state.parameters)
-        return float(driver.energy.mean.real)
+        return float(log.data["Energy"]["Mean"][-1].real)
 
     return step
 

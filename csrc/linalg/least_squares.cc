@@ -24,8 +24,10 @@ int exponent_of(R x) {
 template <class T>
 void scale(const View<T>& x, int exponent) {
   auto* const parts = reinterpret_cast<Real<T>*>(x.data);
+  const Real<T> first = std::ldexp(Real<T>(1), exponent / 2);
+  const Real<T> second = std::ldexp(Real<T>(1), exponent - exponent / 2);
   for (std::size_t i = 0; i < x.size() * sizeof(T) / sizeof(Real<T>); ++i)
-    parts[i] = std::ldexp(parts[i], exponent);
+    parts[i] = parts[i] * first * second;
 }
 
 // A Solver works on a scaled problem without a prior, whose unknown z is x - prior in new units.
@@ -48,12 +50,15 @@ class Solver {
   }
 
   void solve(const Problem<T>& problem, const Solution<T>& solution) {
-    const Matrix<T> unknown = solve_system(is_dual_ ? from_all_ranks(b_) : adjoint_times(b_));
+    const Matrix<T> rhs = is_dual_ ? from_all_ranks(b_) : adjoint_times(b_);
+    const Matrix<T> unknown = solve_system(Matrix<T>::copy_of(rhs));
     const Matrix<T> z = is_dual_ ? adjoint_times(own_rows(unknown)) : Matrix<T>::copy_of(unknown);
     unscale(z, solution.x, /*is_gradient=*/false);
     blas::for_each(problem.prior, [&](auto i, auto j) { solution.x(i, j) += problem.prior(i, j); });
     if (solution.force.size() == 0) return;
     unscale(normal_residual(z), solution.residual, /*is_gradient=*/true);
+    if (!is_dual_ && problem.prior.size() == 0)
+      return unscale(rhs, solution.force, /*is_gradient=*/true);
     blas::copy(b_, problem.b);
     scale_columns_of_b();
     unscale(adjoint_times(b_), solution.force, /*is_gradient=*/true);

@@ -21,6 +21,10 @@ from .problems import Method, Problem, check_method
 from .routes import count_rows, solve_problem
 from .vectors import row_norms
 
+# The residual magnifies errors along the largest eigenvalues of S. In single precision, an update
+# that is right to 0.1 % can therefore have a residual of a few per cent.
+_MAX_RESIDUAL = {"float32": 0.1, "float64": 1e-4}
+
 
 class SRInfo(NamedTuple):
     """What ``sr`` has found besides the update. It is the same on all ranks.
@@ -32,8 +36,8 @@ class SRInfo(NamedTuple):
         force: The gradient F of the energy, as a pytree like the update.
         residual: The norm of the residual of the update's equation, relative to the norm of that
             equation's right-hand side.
-        converged: Whether the damping is not negative, and the residual is below the fourth root of
-            the precision: 0.02 in float32, and 1e-4 in float64. If not, discard the update.
+        converged: Whether the damping is not negative, and the residual is at most 0.1 in single
+            precision, or 1e-4 in double precision. If not, discard the update.
     """
 
     energy: Array
@@ -223,7 +227,7 @@ def sr(
     error, size = row_norms(lax.stop_gradient(lax.concatenate([found.residual, rhs], 0)))
     is_finite = jnp.isfinite(energy) & jnp.isfinite(error)
     residual = jnp.where(is_finite, error / jnp.where(error == 0, 1, size), jnp.nan)
-    converged = (residual <= float(jnp.finfo(real).eps) ** 0.25) & jnp.all(damping >= 0)
+    converged = (residual <= _MAX_RESIDUAL[real.name]) & jnp.all(damping >= 0)
     x = found.x[0] * jnp.where(is_finite, 1, jnp.nan).astype(real)
     update, force = (_like_parameters(v, columns, jacobian) for v in (x, found.force[0]))
     return update, SRInfo(energy, variance, total**2 / squares, force, residual, converged)

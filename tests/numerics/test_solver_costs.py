@@ -1,12 +1,15 @@
 """The bytes, the arithmetic and the memory of ``lstsq`` are those of the manual's cost model."""
 
 import os
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import threadpoolctl
 from harness.jobs import on_ranks, shm
+from harness.pool import Job
 from harness.ranks import MPI, mpijax
 
 
@@ -29,6 +32,29 @@ def test_counted_bytes_and_operations(rows, columns):
     assert 1 <= np.mean(operations) / expected_operations < 1.01
     panel_width = np.clip(order / (4 * ranks), 64, 256)
     assert max(operations) < 1.01 * (expected_operations + order**2 * panel_width / 2)
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+# In this job, malloc returns freed memory at once, so the resident memory shows what is in use.
+@pytest.mark.extended
+@on_ranks([Job("no-reuse", 2, (("MALLOC_MMAP_THRESHOLD_", 65536),))], x64=True, limit=120)
+@pytest.mark.parametrize("rows, columns", [(2048, 6740), (4096, 2048)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_peak_memory(rows, columns, dtype):
+    rng = np.random.default_rng(mpijax.rank())
+    jacobian = jax.device_put(rng.standard_normal((rows // 2, columns), dtype))
+    energies = jacobian[:, 0]
+    mpijax.linalg.sr(jacobian, energies, damping=0.1)  # This call compiles.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
+    before = resident_bytes("VmRSS")
+    assert mpijax.linalg.sr(jacobian, energies, damping=0.1)[1].converged
+    growth = resident_bytes("VmHWM") - before
+    matrix = min(rows, columns) ** 2 * jacobian.dtype.itemsize
+    # The caller's Jacobian makes it 2.25 times in all. A rank holds half of one triangle.
+    assert 0.4 * jacobian.nbytes < growth < 1.25 * jacobian.nbytes + matrix / 2
 
 
 @on_ranks(shm(2))
