@@ -22,8 +22,8 @@ share = _Share()
 @functools.cache
 def load() -> None:
     """Makes the kernels ready. The imports are slow, so they wait until a call needs BLAS."""
-    import threadpoolctl
-    from scipy.linalg import cython_blas, cython_lapack
+    import threadpoolctl  # type: ignore[import-untyped]
+    from scipy.linalg import cython_blas, cython_lapack  # type: ignore[import-untyped]
 
     modules: list[Any] = [cython_blas, cython_lapack]
     _native.bind_blas({name: f for module in modules for name, f in module.__pyx_capi__.items()})

@@ -55,6 +55,7 @@ class Columns:
 
         ``error`` is the beginning of the message for a pytree that does not fit.
         """
+        structure: Any
         leaves, structure = jax.tree.flatten(tree)
         shapes = [leaf.shape[1:] for leaf in self._leaves]
         if structure != self._structure or any(

@@ -57,7 +57,8 @@ def _with_pairs(tree: PyTree, jacobian: PyTree, split: Callable[[Array], Any]) -
 
     Any other tree is returned unchanged, for the caller to accept or to reject.
     """
-    if jax.tree.structure(tree) != jax.tree.structure(jacobian, is_leaf=_is_pair):
+    structure: Any = jax.tree.structure(jacobian, is_leaf=_is_pair)
+    if structure != jax.tree.structure(tree):
         return tree
 
     def convert(leaf: Array, like: Any) -> Any:
