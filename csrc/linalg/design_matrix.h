@@ -32,21 +32,24 @@ struct Samples {
 template <class T>
 class DesignMatrix {
  public:
-  // The constructor is collective if the samples have weights.
-  DesignMatrix(Samples<T> samples, const Ranks& ranks)
+  explicit DesignMatrix(Samples<T> samples)
       : rows(samples.count * samples.parts),
         columns(total_columns(samples)),
         scales(columns, 1),
         samples_(std::move(samples)),
-        mean_(Matrix<T>::zeros(columns, samples_.parts)) {
+        mean_(Matrix<T>::zeros(columns, samples_.parts)) {}
+
+  // Subtracts the remaining weighted mean, collectively, if the samples have weights. The scales
+  // must still be 1.
+  void centre(const Ranks& ranks) {
     if (!samples_.weights) return;
-    // The mean is still zero, so the rows have one factor of the weights' roots. Add the other.
+    // The rows have one factor of the weights' roots. Add the other factor.
     const auto weights = Matrix<T>::zeros(rows, samples_.parts);
     for (std::size_t row = 0; row < rows; ++row)
       weights(row, row % samples_.parts) = samples_.weights->data[row / samples_.parts];
     Matrix<T> mean = adjoint_times(weights);
     ranks.sum(mean);
-    blas::for_each(mean, [&](auto i, auto j) { mean_(i, j) = blas::conjugate(mean(i, j)); });
+    blas::for_each(mean, [&](auto i, auto j) { mean_(i, j) += blas::conjugate(mean(i, j)); });
   }
 
   const std::size_t rows, columns;

@@ -36,11 +36,15 @@ class Solver {
  public:
   Solver(const Problem<T>& problem, const Ranks& ranks)
       : ranks_(ranks),
-        a_(problem.samples, ranks),
+        a_(problem.samples),
         b_(Matrix<T>::copy_of(problem.b)),
         damping_(a_.columns, problem.damping(0, 0)),
         offsets_(ranks.offsets(a_.rows)) {
     std::copy_n(problem.damping.data, problem.damping.rows, damping_.begin());
+    a_.centre(ranks);
+    // Without damping, the rounding errors in a constant column would pass for a direction to solve
+    // for. A second pass makes such a column exactly zero.
+    if (std::ranges::min(damping_) == 0) a_.centre(ranks);
     if (problem.prior.size() != 0) {
       const Matrix<T> explained = a_.times(problem.prior);
       blas::for_each(b_, [&](auto i, auto j) { b_(i, j) -= explained(i, j); });
@@ -69,12 +73,14 @@ class Solver {
   using Blas = blas::Routines<T>;
 
   // The dual form needs the same damping for all columns. Scaling each column of A achieves that,
-  // unless only some columns are undamped.
+  // unless only some columns are undamped. Very unequal scales make the matrix ill-conditioned, so
+  // the automatic choice avoids them, as `Problem.prefers_dual` does in Python.
   void choose_form(Form form) {
     const auto [least, most] = std::ranges::minmax(damping_);
     const bool is_uniform = !(least < most), allows_dual = is_uniform || least > 0;
-    is_dual_ =
-        form == Form::kAuto ? allows_dual && offsets_.back() < a_.columns : form == Form::kDual;
+    const bool is_similar = least >= std::sqrt(std::numeric_limits<R>::epsilon()) * most;
+    const bool prefers_dual = (is_uniform || is_similar) && offsets_.back() < a_.columns;
+    is_dual_ = form == Form::kAuto ? prefers_dual : form == Form::kDual;
     if (!is_dual_ || is_uniform) return;
     for (std::size_t i = 0; i < a_.columns; ++i) {
       a_.scales[i] = allows_dual ? std::sqrt(least / damping_[i]) : kNan;

@@ -82,10 +82,13 @@ class Rows(ShardingRule):
         samples: The arguments whose first axis runs over the samples.
         mask: The argument, among ``samples``, in which a zero makes the function ignore a row. With
             a mask, the rows are padded, so that all mesh axes can split them.
+        check_vma: The option of ``shard_map``. A function that calls the user's code turns it off,
+            because that code was not written for a ``shard_map``.
     """
 
     samples: tuple[str, ...]
     mask: str | None = None
+    check_vma: bool = True
 
     def apply(self, call: Call) -> Any:
         samples = {name: call.arguments.get(name) for name in self.samples}
@@ -109,6 +112,7 @@ class Rows(ShardingRule):
             lambda shards: call.run(split.along([0]), shards),
             in_specs=(split.spec,),
             out_specs=self.result_specs(dict.fromkeys(self.samples, split.spec)),
+            check_vma=self.check_vma,
         )(
             {
                 name: value

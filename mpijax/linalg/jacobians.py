@@ -98,7 +98,8 @@ def log_jacobian(
 
     Args:
         log_psi: A function of the parameters and of one sample, which returns the real or complex
-            log amplitude. The ``apply`` method of a Flax or NetKet model is such a function.
+            log amplitude. The ``apply`` method of a Flax or NetKet model is such a function. As in
+            ``shard_map``, it must not close over arrays on explicit mesh axes.
         params: A pytree of real or complex arrays. It may mix the two.
         samples: This rank's samples: an array, or a pytree of arrays, with the samples first. For
             global arrays, the result is sharded like the samples.
@@ -143,6 +144,6 @@ def log_jacobian(
         arrays = {"params": params, "samples": samples}
         static = {"log_psi": log_psi, "holomorphic": holomorphic, "chunk_size": chunk_size}
         if mesh := local_mesh(arrays):
-            rule = Rows(("samples",), like=_split_like_samples)
+            rule = Rows(("samples",), check_vma=False, like=_split_like_samples)
             return call_globally(_of_all_samples, rule, mesh, static, arrays)
         return _of_all_samples(log_psi, params, samples, holomorphic, chunk_size)

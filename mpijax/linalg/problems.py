@@ -43,12 +43,13 @@ class Problem(NamedTuple):
     def prefers_dual(self, rows: Any) -> Any:
         """Returns whether "auto" takes the dual form, given the rows of A on all ranks.
 
-        The dual form divides by the damping, unless the damping is the same for all columns.
+        The dual form scales each column by its damping. Very unequal dampings would then make the
+        matrix ill-conditioned. csrc/linalg/least_squares.cc has the same rule.
         """
         if self.damping.ndim == 0 or self.columns == 0:
             return rows < self.columns
-        least = self.damping.min()
-        return (rows < self.columns) & ((least > 0) | (least == self.damping.max()))
+        smallest_ratio = float(jnp.finfo(self.damping.dtype).eps) ** 0.5
+        return (rows < self.columns) & (self.damping.min() >= smallest_ratio * self.damping.max())
 
 
 class Solution(NamedTuple):

@@ -169,8 +169,8 @@ def sr(
         jax.errors.JaxRuntimeError: On all ranks, if ``damping`` or ``momentum`` differs.
 
     Communication:
-        Collective: what ``lstsq`` takes with ``return_info``, an allreduce of P numbers for the
-        mean of the Jacobian, and two small allreduces, or three with ``log_weights``.
+        Collective: what ``lstsq`` takes with ``return_info``, one or two allreduces of P numbers
+        for the mean of the Jacobian, and two small allreduces, or three with ``log_weights``.
 
     Examples:
         On two ranks, as rank 0 sees it. A Gaussian that is too wide for a harmonic oscillator has
@@ -207,8 +207,12 @@ def sr(
     energies, p = jnp.where(roots != 0, energies, 0), roots**2
     total, squares, weighted = allreduce((p.sum(), (p**2).sum(), (p * energies).sum()), comm=comm)
     energy = weighted / total
+    # Correct the rounding error of the mean, so that an eigenstate has a force of exactly zero.
+    gaps = energies - energy
+    offset, spread = allreduce(((p * gaps).sum(), (p * (gaps * gaps.conj()).real).sum()), comm=comm)
+    offset = lax.stop_gradient(offset / total)
+    energy, variance = energy + offset, jnp.maximum(spread / total - abs(offset) ** 2, 0)
     excess = roots * (energies - energy)
-    variance = allreduce((excess * excess.conj()).real.sum(), comm=comm) / total
 
     blocks = columns.blocks(jnp.result_type(columns.dtype, dtype))
     if is_complex or not jnp.iscomplexobj(blocks[0]):

@@ -32,7 +32,10 @@ def _matrix_of(problem: Problem, comm: AnyComm) -> Array:
     a = lax.concatenate(problem.blocks, 1)
     if (weights := problem.weights) is not None:
         a = jnp.where(weights[:, None] != 0, a, 0)
-        a = weights[:, None] * (a - allreduce(matmul(weights**2, a), comm=comm))
+        mean = allreduce(matmul(weights**2, a), comm=comm)
+        # Correct the rounding error of the mean, so that a constant column becomes exactly zero.
+        mean += allreduce(lax.stop_gradient(matmul(weights**2, a - mean)), comm=comm)
+        a = weights[:, None] * (a - mean)
     if problem.splits_complex:
         a = lax.concatenate([a.real, a.imag], 1).reshape(2 * len(a), a.shape[1])
     return a
@@ -66,7 +69,10 @@ def _solve_dual(a: Array, b: Array, damping: Array, rows: Array | int, comm: Any
     if damping.ndim:  # Scale the columns, so that they all have the least damping.
         least = lax.stop_gradient(damping.min())
         is_undamped = jnp.all(damping == 0)
-        ratios = jnp.where(is_undamped, 1, damping) / jnp.where(is_undamped, 1, least)
+        # Without any damping, the solution has no derivative by one column's damping. The root
+        # makes that derivative NaN.
+        ratios = jnp.where(is_undamped, 1 + jnp.sqrt(damping), damping)
+        ratios /= jnp.where(is_undamped, 1, least)
         scales = jnp.where((least > 0) | is_undamped, lax.rsqrt(ratios), jnp.nan)
         return scales * _solve_dual(a * scales, b, least, rows, comm)
     if isinstance(comm, AxisComm) and 0 < rows <= MAX_WHOLE_ORDER:

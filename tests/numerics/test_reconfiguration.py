@@ -190,10 +190,30 @@ def test_too_little_damping_gives_the_least_norm_and_nan_is_reported_on_all_rank
 @extended
 @on_ranks(shm(2))
 def test_an_eigenstate_has_no_update_and_no_samples_are_a_failure():
-    update, info = mpijax.linalg.sr(uneven(random((6, 3))), uneven(np.zeros(6)), damping=0.1)
-    assert not update.any() and info.converged and info.variance == 0
+    for energy in (0, 0.5, -10.1, 1.3, -25.49):
+        e = np.full(40, energy, "float32")
+        update, info = mpijax.linalg.sr(uneven(random((40, 3))), uneven(e), damping=0.1)
+        assert not update.any() and info.converged and info.variance < 1e-15
     update, info = mpijax.linalg.sr(np.zeros((0, 3)), np.zeros(0), damping=0.1)
     assert np.isnan(update).all() and not info.converged
+
+
+@extended
+@on_ranks(shm(3) + fake_gpu("nccl"), x64=True, limit=120)
+def test_a_parameter_that_only_normalises_has_no_update_without_damping():
+    j, e = random((40, 3), "float64"), random((40,), "float64", 1)
+    padded = np.hstack([j, np.full((40, 1), 1000.1)])
+    update, info = mpijax.linalg.sr(uneven(padded), uneven(e), damping=0.0, method="normal")
+    assert_close(update, np.append(dense_sr(j, e, 0.0)[0], 0), 1e-9)
+    assert info.converged
+
+
+@extended
+@on_ranks(shm(3) + fake_gpu("nccl"), limit=120)
+def test_one_tiny_damping_costs_no_accuracy():
+    j, e, damping = random((12, 30)), random((12,), seed=1), np.float32([1e-10] + [0.01] * 29)
+    expected = dense_sr(j.astype(float), e, damping)[0]
+    assert_close(mpijax.linalg.sr(uneven(j), uneven(e), damping=damping)[0], expected, 1e-3)
 
 
 @on_ranks(shm(2))

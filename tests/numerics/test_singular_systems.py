@@ -224,6 +224,7 @@ def test_a_bad_null_space_is_named():
             jax.eval_shape(lambda null=nullspace: mpijax.linalg.cg(lambda v: v, b, nullspace=null))
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 def test_cg_keeps_an_accurate_solution_whose_residual_is_rounding_noise():
     n = 12_000

@@ -33,5 +33,5 @@ def programs():
         "norm": (linalg.norm, 1),
         "lstsq": (lambda x: linalg.lstsq(x, x[:, 0], damping=1.0, method="normal"), 4),
         "gram": (linalg.gram, 1),
-        "sr": (lambda x: linalg.sr(x, x[:, 0], damping=1.0), 8),
+        "sr": (lambda x: linalg.sr(x, x[:, 0], damping=1.0), 9),
     }

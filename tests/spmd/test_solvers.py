@@ -56,6 +56,16 @@ def test_stochastic_reconfiguration(shape, explicit, spec):
 
 
 @on_ranks(DEVICES)
+def test_the_jacobian_of_a_recurrent_model_on_global_samples():
+    def log_psi(w, x):
+        return jax.lax.scan(lambda h, spin: (jnp.tanh(w * h + spin), None), 0.0, x)[0]
+
+    x = random((8, 4))
+    expected = jax.vmap(jax.grad(log_psi), (None, 0))(0.5, x)
+    assert_close(mpijax.linalg.log_jacobian(log_psi, 0.5, put(x, mesh_of(), "i")), expected)
+
+
+@on_ranks(DEVICES)
 def test_a_replicated_leaf_of_a_vector_counts_once():
     mesh, x = mesh_of(2, 2), random((6, 4))
     vector = [put(x, mesh, "i"), put(x, mesh), put(x, mesh, "j", "i"), x[0, :3], 2.0]
