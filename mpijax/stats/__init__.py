@@ -4,9 +4,9 @@ Each function returns what one process would compute from the samples of all ran
 holds all the samples. Ranks may hold different numbers of samples, or none.
 """
 
-from .chains import ChainStats, chain_stats
+from .chains import ChainStats, chain_stats, mcse
 from .derivation import DerivedStats, derived
-from .diagnostics import ess, mcse, rhat
+from .diagnostics import ess, rhat
 from .importance import ImportanceStats, importance_stats
 from .moments import Moments
 from .pareto import psis

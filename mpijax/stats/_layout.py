@@ -12,7 +12,7 @@ from .._spmd.splits import Rows
 from .._summaries.samples import as_array
 
 # A global array of chains is split between the chains, so that each device has whole chains.
-CHAINS = Rows(("x",))
+CHAINS = Rows(("x", "log_weights"))
 
 
 def as_chains(x: PyTree) -> PyTree:
@@ -42,14 +42,35 @@ def as_draws(x: PyTree) -> tuple[PyTree, tuple[int, int]]:
     return x, layout
 
 
-def as_log_weights(log_w: Any) -> Array:
-    """Returns ``log_w`` as a real floating-point vector."""
-    log_w = as_array(log_w, "log_w")
-    if log_w.ndim != 1:
-        raise ValueError(f"mpijax: log_w has shape {log_w.shape}, but must be (samples,)")
+def _as_real_logs(log_w: Any, argument: str) -> Array:
+    log_w = as_array(log_w, argument)
     if jnp.iscomplexobj(log_w):
-        raise TypeError("mpijax: log_w must be real; multiply the values by the phase instead")
+        raise TypeError(
+            f"mpijax: {argument} must be real; multiply the values by the phase instead"
+        )
     return widened(log_w)
+
+
+def as_log_weights(log_w: Any, layouts: str = "(samples,)") -> Array:
+    """Returns ``log_w`` as a real floating-point vector. An error says to use ``layouts``."""
+    log_w = _as_real_logs(log_w, "log_w")
+    if log_w.ndim != 1:
+        raise ValueError(f"mpijax: log_w has shape {log_w.shape}, but must be {layouts}")
+    return log_w
+
+
+def as_chain_weights(
+    log_w: Any, x: PyTree, argument: str = "log_weights", values: str = "x"
+) -> Array:
+    """Returns ``log_w`` as real numbers, and checks that it has an entry for each draw of ``x``."""
+    log_w = _as_real_logs(log_w, argument)
+    for leaf in jax.tree.leaves(x):
+        if log_w.ndim != 2 or leaf.shape[:2] != log_w.shape:
+            raise ValueError(
+                f"mpijax: {argument} has shape {log_w.shape} and {values} has shape {leaf.shape}, "
+                "but they must be (chains, draws) and (chains, draws, ...)"
+            )
+    return log_w
 
 
 def as_rows(tree: PyTree, rows: int, argument: str) -> PyTree:
@@ -65,8 +86,13 @@ def as_rows(tree: PyTree, rows: int, argument: str) -> PyTree:
 
 
 def per_row(weights: Array, like: Array) -> Array:
-    """Appends axes to a vector of weights, so that it broadcasts along the rows of ``like``."""
-    return jnp.expand_dims(weights, range(1, like.ndim))
+    """Appends axes to the weights, so that they broadcast along the leading axes of ``like``."""
+    return jnp.expand_dims(weights, range(weights.ndim, like.ndim))
+
+
+def along_draws(x: Array, like: Array) -> Array:
+    """Reshapes a vector to broadcast along axis 1 of ``like``, which is the axis of draws."""
+    return jax.lax.expand_dims(x, [0, *range(2, like.ndim)])
 
 
 def check_method(method: str, known: Collection[str]) -> None:

@@ -27,6 +27,15 @@ def split_chains(x: Array) -> Array:
     return lax.concatenate(parts, 0)
 
 
+def _fft_length(draws: int, lags: int) -> int:
+    """Returns a length at which no lag wraps around in the FFT's circular correlation.
+
+    The length is 4, 5 or 6 times a power of two, for which the FFT is fast.
+    """
+    needed = draws + lags - 1
+    return min(factor << (-(-needed // factor) - 1).bit_length() for factor in (4, 5, 6))
+
+
 def summed_autocovariance(centred: Array, lags: int) -> Array:
     """Returns the autocovariances at the first ``lags`` lags, summed over the chains.
 
@@ -35,32 +44,48 @@ def summed_autocovariance(centred: Array, lags: int) -> Array:
     draws = centred.shape[1]
     if lags == 1:
         return jnp.sum((centred * centred.conj()).real, (0, 1))[None] / draws
-    # Pad with zeros, so that no lag wraps around in the FFT's circular correlation. Round the
-    # length up to 4, 5 or 6 times a power of two, for which the FFT is fast.
-    needed = draws + lags - 1
-    length = min(factor << (-(-needed // factor) - 1).bit_length() for factor in (4, 5, 6))
+    length = _fft_length(draws, lags)
     parts = [centred.real, centred.imag] if jnp.iscomplexobj(centred) else [centred]
     spectra = [jnp.fft.rfft(part, length, axis=1) for part in parts]
     power = sum(jnp.sum(spectrum.real**2 + spectrum.imag**2, 0) for spectrum in spectra)
     return jnp.fft.irfft(jnp.asarray(power), length, axis=0)[:lags] / draws
 
 
-def _centre(chains: Array, max_lag: int | None) -> tuple[Array, Array, int]:
-    """Returns each chain's mean, the chains minus their means, and the number of lags to use."""
+def summed_cross_covariance(x: Array, real: Array, lags: int) -> Array:
+    """Like ``summed_autocovariance``, for two series. Positive and negative lags are averaged."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(summed_cross_covariance(a, real, lags) for a in (x.real, x.imag)))
+    length = _fft_length(x.shape[1], lags)
+    left, right = (jnp.fft.rfft(series, length, axis=1) for series in (x, real))
+    power = jnp.sum(left.real * right.real + left.imag * right.imag, 0)
+    return jnp.fft.irfft(power, length, axis=0)[:lags] / x.shape[1]
+
+
+def _lags(chains: Array, max_lag: int | None) -> int:
+    return chains.shape[1] if max_lag is None else min(chains.shape[1], max_lag + 1)
+
+
+def centre(chains: Array) -> tuple[Array, Array]:
+    """Returns each chain's mean, and the chains minus their means."""
     draws, first = chains.shape[1], lax.slice_in_dim(chains, 0, 1, axis=1)
     # Subtract the first draw before summing. The subtraction is exact for a constant chain, and for
     # a small spread around a large mean.
     offsets = chains - first
     mean_offset = jnp.sum(offsets, 1, keepdims=True) / draws
-    lags = draws if max_lag is None else min(draws, max_lag + 1)
-    return lax.squeeze(first + mean_offset, [1]), offsets - mean_offset, lags
+    return lax.squeeze(first + mean_offset, [1]), offsets - mean_offset
+
+
+def scaled_to_one(centred: Array) -> tuple[Array, Array]:
+    """Returns the chains divided by a power of two near their mean size, and its exponent."""
+    exponent = exponent_of(jnp.sum(abs(centred), (0, 1)) / max(math.prod(centred.shape[:2]), 1))
+    return scaled(centred, -exponent), exponent
 
 
 def summary(chains: Array, max_lag: int | None) -> tuple[Spread, ScaledSum]:
     """Returns the summaries of this rank's chains, which ``Mixing.of`` takes once merged."""
-    means, centred, lags = _centre(chains, max_lag)
-    exponent = exponent_of(jnp.sum(abs(centred), (0, 1)) / max(math.prod(chains.shape[:2]), 1))
-    sums = summed_autocovariance(scaled(centred, -exponent), lags)
+    means, centred = centre(chains)
+    centred, exponent = scaled_to_one(centred)
+    sums = summed_autocovariance(centred, _lags(chains, max_lag))
     return Spread(means, (0,)), ScaledSum(sums, 2 * exponent)
 
 
@@ -73,7 +98,7 @@ def summary_of_scores(chains: Array, max_lag: int | None) -> Total:
     autocovariances. The sums about 1 serve an indicator that is nearly always 1, for which the sums
     about 0 would cancel.
     """
-    means, centred, lags = _centre(chains, max_lag)
+    (means, centred), lags = centre(chains), _lags(chains, max_lag)
     powers = jnp.stack([jnp.ones_like(means), means, means - 1, means**2, (means - 1) ** 2]).sum(1)
     return Total(jnp.concatenate([powers, summed_autocovariance(centred, lags)]))
 
@@ -135,13 +160,25 @@ class Mixing(NamedTuple):
         ratio = jnp.where(constant, 1, total) / jnp.where(constant, 1, within)
         return self._rescaled(jnp.sqrt(ratio), 1)
 
-    def ess(self, draws: Any) -> Array:
+    def _autocorrelation(self, draws: Any) -> Array:
         within, total = self._variances(draws)
-        constant, count = total == 0, self.chains * draws
-        rho = 1 - self._rescaled(within - self.autocovariance, -2) / jnp.where(constant, 1, total)
-        rho = jnp.where(lax.broadcasted_iota(int, rho.shape, 0) == 0, 1, rho)
-        tau = jnp.maximum(_autocorrelation_time(rho, draws), 1 / jnp.log10(count))
-        return jnp.where(jnp.isnan(total), jnp.nan, count / jnp.where(constant, 1, tau))
+        rho = 1 - self._rescaled(within - self.autocovariance, -2) / jnp.where(total == 0, 1, total)
+        return jnp.where(lax.broadcasted_iota(int, rho.shape, 0) == 0, 1, rho)
+
+    def ess(self, draws: Any) -> Array:
+        total, count = self._variances(draws)[1], self.chains * draws
+        tau = _autocorrelation_time(self._autocorrelation(draws), draws)
+        tau = jnp.maximum(tau, 1 / jnp.log10(count))
+        return jnp.where(jnp.isnan(total), jnp.nan, count / jnp.where(total == 0, 1, tau))
+
+    def beyond_last_lag(self, draws: Any) -> Array:
+        """Returns the most that the missing lags could add to Geyer's sum of autocorrelations.
+
+        The sum is over decreasing pairs, so no missing pair exceeds the smallest known pair.
+        """
+        rho = self._autocorrelation(draws)
+        pairs = rho[0:-1:2] + rho[1::2]
+        return jnp.maximum(jnp.min(pairs, 0, initial=2), 0) * jnp.maximum(draws - len(rho), 0)
 
 
 def _autocorrelation_time(rho: Array, draws: Any) -> Array:

@@ -32,6 +32,11 @@ def with_error(value: Any, error: Any) -> str:
     return f"{value:.{decimals}f} ± {error:.{decimals}f}"
 
 
+def unless_reliable(reliable: Any) -> str:
+    """Returns the warning that follows an error bar for which the data are too few."""
+    return "" if reliable else " (unreliable)"
+
+
 def each_entry(describe: Any, *fields: Any) -> str:
     """Broadcasts the fields, calls ``describe`` on each entry, and prints that as NumPy would."""
     arrays = np.broadcast_arrays(*map(np.asarray, fields))

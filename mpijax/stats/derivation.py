@@ -1,20 +1,25 @@
 """Estimates the errors of functions of means, by the delta method."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from .._arrays.leaves import PyTree, as_arrays, is_inexact
+from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
 from .._spmd.axes import checks_varying_axes, varying_like
 from .._spmd.global_arrays import local_unless_global
+from .._spmd.splits import Rows
+from .._summaries.merging import merge
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
-from ._layout import as_chains, as_draws
-from .chains import chain_stats
+from ._layout import as_chain_weights, as_chains, as_draws
+from ._weights import Weights, without_weightless
+from .chains import MIN_RELIABLE_ESS, chain_stats
 
 
 class DerivedStats(NamedTuple):
@@ -37,15 +42,36 @@ class DerivedStats(NamedTuple):
     ess: Array
     r_hat: Array
 
+    @property
+    def reliable(self) -> Array:
+        """Whether there are enough data to trust the error bar, which takes an ``ess`` of 100."""
+        return self.ess >= MIN_RELIABLE_ESS
+
     def __repr__(self) -> str:
+        def describe(mean: Any, error: Any, reliable: Any) -> str:
+            return _printing.with_error(mean, error) + _printing.unless_reliable(reliable)
+
         if not _printing.printable(*self):
             return _printing.by_field(self)
-        return _printing.each_entry(_printing.with_error, self.mean, self.error_of_mean)
+        return _printing.each_entry(describe, self.mean, self.error_of_mean, self.reliable)
+
+
+@public(sharding=Rows(("x", "log_weights"), like=(None, "x")))
+def _weighted_means(x: PyTree, log_weights: Array, *, comm: CommLike) -> tuple[PyTree, PyTree]:
+    """Returns the weighted means, and ``x`` with zeros for the draws that have no weight."""
+    x, weights = without_weightless(x, log_weights), Weights.of(log_weights)
+    spreads = merge("derived", comm, jax.tree.map(weights.summary_of, x))
+    return jax.tree.map(lambda _, s: jnp.where(s.weight > 0, s.mean, jnp.nan), x, spreads), x
 
 
 @local_unless_global
 def derived(
-    f: Callable[[PyTree], PyTree], x: PyTree, *, max_lag: int | None = None, comm: CommLike = None
+    f: Callable[[PyTree], PyTree],
+    x: PyTree,
+    log_weights: Array | None = None,
+    *,
+    max_lag: int | None = None,
+    comm: CommLike = None,
 ) -> PyTree:
     """Evaluates a function of the means of Markov chains, and estimates its error.
 
@@ -59,7 +85,9 @@ def derived(
             communicate.
         x: This rank's draws: a pytree of arrays of shape (chains, draws, ...), all with the same
             numbers of chains and draws.
-        max_lag: The largest lag at which autocorrelations count, as in ``chain_stats``.
+        log_weights: The log weights of the draws, as in ``chain_stats``. The means are then
+            weighted.
+        max_lag: The largest lag at which autocorrelations are computed, as in ``chain_stats``.
         comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
             program the arrays' mesh.
 
@@ -68,10 +96,10 @@ def derived(
 
     Raises:
         TypeError: If ``f`` is not callable, or returns integers or booleans.
-        ValueError: If the leaves of ``x`` differ in their numbers of chains or draws.
+        ValueError: If the leaves of ``x`` and ``log_weights`` differ in their chains or draws.
 
     Communication:
-        Collective: one allreduce for the means, and one for the errors.
+        Collective: one allreduce for the means, and one for the errors, or two with weights.
 
     Examples:
         On two ranks with one chain each, as rank 0 sees it:
@@ -84,7 +112,11 @@ def derived(
         raise TypeError(f"mpijax: f must be a function of the means, not {type(f).__name__}")
     with strict_modes_off():
         x, _ = as_draws(as_chains(x))
-    means = mean(x, (0, 1), comm=comm)
+        log_weights = None if log_weights is None else as_chain_weights(log_weights, x)
+    if log_weights is None:
+        means = mean(x, (0, 1), comm=comm)
+    else:
+        means, x = _weighted_means(x, log_weights, comm=comm)
 
     def at(means: PyTree) -> PyTree:
         return as_arrays(f(means), "f's result")
@@ -100,5 +132,5 @@ def derived(
     return jax.tree.map(
         lambda y, s: DerivedStats(y, s.error_of_mean, s.tau, s.ess, s.r_hat),
         value,
-        chain_stats(linearised, max_lag=max_lag, comm=comm),
+        chain_stats(linearised, log_weights, max_lag=max_lag, comm=comm),
     )

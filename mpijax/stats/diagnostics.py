@@ -20,7 +20,7 @@ from .._summaries.merging import merge
 from ..comm import CommLike
 from ._layout import CHAINS, as_chains, check_method
 from ._mixing import MIN_DRAWS, Mixing, split_chains, summary_of_scores
-from .chains import chain_stats_for
+from .chains import unweighted_stats
 from .quantiles import SampleCount, interpolate, normal_scores, select
 
 # A transform takes the real chains of one observable, a function that counts samples over all
@@ -140,7 +140,7 @@ def _rank_diagnostic(name: str, method: str, x: Array, comm: AnyComm) -> Array:
 
 def _chain_stats_field(name: str, method: str, field: str, x: PyTree, comm: CommLike) -> PyTree:
     """Returns one field of ``chain_stats`` for each leaf. R-hat needs no lag but zero."""
-    stats = chain_stats_for(name, f"method={method}, ", x, 0 if name == "rhat" else None, comm)
+    stats = unweighted_stats(name, f"method={method}, ", x, 0 if name == "rhat" else None, comm)
     return jax.tree.map(lambda _, each: getattr(each, field), x, stats)
 
 
@@ -191,8 +191,9 @@ def rhat(x: PyTree, method: str = "rank", *, comm: CommLike = None) -> PyTree:
 def ess(x: PyTree, method: str = "bulk", *, comm: CommLike = None) -> PyTree:
     """Computes the effective sample size of Markov chains.
 
-    This is ``ess`` of ArviZ 0.23. For complex samples, the rank-based methods report the worse of
-    the real and the imaginary part. Only ``"mean"`` has a derivative.
+    This is ``ess`` of ArviZ 0.23, except that ``"mean"`` is the ``ess`` of ``chain_stats``, which
+    differs from ArviZ's for short chains. For complex samples, the rank-based methods report the
+    worse of the real and the imaginary part. Only ``"mean"`` has a derivative.
 
     Args:
         x: This rank's draws: an array of shape (chains, draws, ...), or a pytree of such arrays.
@@ -229,24 +230,3 @@ def ess(x: PyTree, method: str = "bulk", *, comm: CommLike = None) -> PyTree:
     return jax.tree.map(
         lambda leaf: _rank_diagnostic("ess", method, leaf, choose(comm)), as_chains(x)
     )
-
-
-@public(sharding=CHAINS)
-def mcse(x: PyTree, *, comm: CommLike = None) -> PyTree:
-    """Computes the Monte Carlo standard error of the mean of Markov chains.
-
-    This is ``mcse(method="mean")`` of ArviZ 0.23, and the ``error_of_mean`` of ``chain_stats``.
-
-    Args:
-        x: This rank's draws: an array of shape (chains, draws, ...), or a pytree of such arrays.
-            Ranks may have different numbers of chains, but the same number of draws.
-        comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
-            program the arrays' mesh.
-
-    Returns:
-        An array of shape (...) for each leaf of ``x``. All ranks get the same result.
-
-    Communication:
-        Collective: one allreduce, as for ``chain_stats``.
-    """
-    return _chain_stats_field("mcse", "mean", "error_of_mean", x, comm)

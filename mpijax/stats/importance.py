@@ -1,27 +1,34 @@
-"""Estimates normalising constants and means by importance sampling, in one collective."""
+"""Estimates normalising constants and means by importance sampling."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._arrays.leaves import PyTree, widened
-from .._arrays.scaling import exponent_of, scaled
+from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.scaling import exponent_of, scaled, times
 from .._primitive.eager import public
+from .._primitive.modes import strict_modes_off
+from .._spmd.global_arrays import Call
 from .._spmd.splits import Rows
 from .._summaries.merging import merge
 from .._summaries.samples import as_array, as_mask
-from .._summaries.spread import Spread, SpreadResult
+from .._summaries.spread import SpreadResult
 from ..comm import CommLike
 from . import _printing
-from ._layout import as_log_weights, as_rows, per_row
+from ._layout import as_chain_weights, as_log_weights, as_rows
+from ._weights import Weights, kish_ess, linearised, relative_variance, without_weightless
+from .chains import MIN_RELIABLE_ESS, ChainStats, unweighted_stats
 
 
 class ImportanceStats(NamedTuple):
     """The result of ``importance_stats``.
 
-    Below, ``w = exp(log_w)`` are the n weights of all ranks, and ``p = w / sum(w)``.
+    Below, ``w = exp(log_w)`` are the n weights of all ranks, and ``p = w / sum(w)``. The formulas
+    are for independent samples. For Markov chains, the errors also count the autocorrelation, and
+    ``ess`` is divided by the longest autocorrelation time of the weights and the weighted values.
 
     Attributes:
         log_z: The logarithm of the mean weight, which estimates the log normalising constant.
@@ -39,25 +46,31 @@ class ImportanceStats(NamedTuple):
     mean: PyTree
     error_of_mean: PyTree
 
+    @property
+    @strict_modes_off()
+    def reliable(self) -> Array:
+        """Whether there are enough data to trust the error bars.
+
+        That takes an ``ess`` of 100 for even weights, and up to 1,000 for uneven weights, because a
+        small sample tends to miss the rare large weights that dominate the variance.
+        """
+        share = 1 - self.ess * self.log_z_error**2  # For independent samples, this is ess / n.
+        return (self.ess * share >= MIN_RELIABLE_ESS) | (self.ess >= 10 * MIN_RELIABLE_ESS)
+
     def __repr__(self) -> str:
-        def describe(log_z: Any, error: Any, ess: Any) -> str:
-            return f"log Z = {_printing.with_error(log_z, error)} [ESS={ess:.0f}]"
+        def describe(log_z: Any, error: Any, ess: Any, reliable: Any) -> str:
+            estimate = _printing.with_error(log_z, error)
+            return f"log Z = {estimate} [ESS={ess:.0f}]{_printing.unless_reliable(reliable)}"
 
         if not _printing.printable(*jax.tree.leaves(self)):
             return _printing.by_field(self)
-        text = _printing.each_entry(describe, *self[:3])
+        text = _printing.each_entry(describe, *self[:3], self.reliable)
         if self.mean is None:
             return text
         means = jax.tree.map(
             lambda *pair: _printing.each_entry(_printing.with_error, *pair), *self[3:]
         )
         return f"{text}, mean = {means}"
-
-
-def scaled_weights(log_w: Array) -> tuple[Array, Array]:
-    """Returns this rank's largest log weight, and the weights divided by the largest weight."""
-    shift = jnp.max(jax.lax.stop_gradient(log_w), initial=-jnp.inf)
-    return shift, jnp.exp(log_w - jnp.where(shift == -jnp.inf, 0, shift))
 
 
 def _safe_sqrt(x: Array) -> Array:
@@ -68,33 +81,85 @@ def _safe_sqrt(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-@public(sharding=Rows(("log_w", "values", "where"), "where"))
+def _error_of_mean(plain: SpreadResult, squared: SpreadResult, ess: Array) -> Array:
+    """Returns ``sqrt(sum(w² |value - mean|²)) / sum(w)``, the error for independent samples.
+
+    ``plain`` has been merged with the weights w, and ``squared`` with their squares.
+    """
+    gap = squared.mean - plain.mean
+    exponent = jnp.maximum(squared.magnitude, exponent_of(gap))
+    gap = scaled(gap, -exponent)
+    square = squared.variance_in(exponent) + (gap * gap.conj()).real
+    return scaled(_safe_sqrt(square / ess.astype(square.dtype)), exponent)
+
+
+def _with_errors_of_chains(
+    result: ImportanceStats, weights: Weights, total: SpreadResult, values: PyTree, comm: CommLike
+) -> ImportanceStats:
+    """Replaces the errors and the ESS of independent samples by those of Markov chains."""
+    relative = weights.relative(total)
+    series = (
+        relative - (1 if weights.mask is None else weights.mask.astype(relative.dtype)),
+        jax.tree.map(lambda leaf, mean: linearised(leaf, mean, relative), values, result.mean),
+    )
+    stats = unweighted_stats("importance_stats", "", series, None, comm)
+
+    def error(leaf: Array, each: ChainStats) -> Array:
+        # The masked draws are zeros in the series, so they dilute its mean.
+        return times(each.error_of_mean, each.count.astype(total.weight.dtype) / total.weight)
+
+    each = jax.tree.leaves(stats, is_leaf=lambda node: isinstance(node, ChainStats))
+    tau = jnp.stack([jnp.max(s.tau, initial=1).astype(relative.dtype) for s in each]).max()
+    log_z_error, errors = jax.tree.map(error, series, stats)
+    ess = jnp.where(result.ess == 0, 0, result.ess / tau)
+    return result._replace(log_z_error=log_z_error, ess=ess, error_of_mean=errors)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SamplesOrChains(Rows):
+    """Pads independent samples, but not chains, whose number enters their error."""
+
+    def apply(self, call: Call) -> Any:
+        shape, where = jnp.shape(call.arguments["log_w"]), call.arguments.get("where")
+        if len(shape) != 2:
+            return super().apply(call)
+        if where is not None:
+            mask = as_mask(as_array(where, "where"), shape)
+            call = dataclasses.replace(call, arguments=call.arguments | {"where": mask})
+        return Rows(self.samples).apply(call)
+
+
+@public(sharding=_SamplesOrChains(("log_w", "values", "where"), "where"))
 def importance_stats(
     log_w: Array, values: PyTree = None, *, where: Array | None = None, comm: CommLike = None
 ) -> ImportanceStats:
     """Computes the log mean weight, the effective sample size and weighted means, with errors.
 
-    The log weights may have any magnitude, and all results are differentiable.
+    **One-dimensional weights mean independent samples.** Pass the draws of Markov chains with the
+    shape (chains, draws), because flattening them makes the errors several times too small. The log
+    weights may have any magnitude, and all results are differentiable.
 
     Args:
-        log_w: This rank's real log weights, of shape (samples,). A sample with the log weight
-            ``-inf`` counts towards the number of samples, but its values are ignored.
-        values: A pytree of arrays of shape (samples, ...) to average, or None.
-        where: A boolean mask that broadcasts to (samples,). A sample for which it is False does not
-            count at all.
+        log_w: This rank's real log weights, of shape (samples,) for independent samples, or
+            (chains, draws) for Markov chains. A sample with the log weight ``-inf`` counts towards
+            the number of samples, but its values are ignored.
+        values: A pytree of arrays to average, whose shapes begin with that of ``log_w``, or None.
+        where: A boolean mask that broadcasts to the shape of ``log_w``. A sample for which it is
+            False does not count at all.
         comm: A communicator, a mesh, or mesh axes. The default is the world, or in a sharded
             program the arrays' mesh.
 
     Returns:
-        An ``ImportanceStats``, whose means and their errors have the shape (...). All ranks get the
-        same result.
+        An ``ImportanceStats``, whose means and their errors have the remaining axes of ``values``.
+        All ranks get the same result.
 
     Raises:
         TypeError: If ``log_w`` is complex, or ``where`` is not boolean.
-        ValueError: If ``log_w`` is not a vector, or ``values`` lacks a row for each weight.
+        ValueError: If ``log_w`` has another shape, or ``values`` lacks an entry for each weight.
 
     Communication:
-        Collective: one allreduce of a few moments for each observable.
+        Collective: one allreduce of a few moments for each observable. Markov chains add the
+        allreduce of ``chain_stats``.
 
     Examples:
         On two ranks, as rank 0 sees it. Rank 1's samples have three times the weight of rank 0's:
@@ -104,47 +169,30 @@ def importance_stats(
         >>> round(float(result.mean), 3), round(float(result.ess), 3)
         (3.0, 3.2)
     """
-    log_w = as_log_weights(log_w)
-    values = jax.tree.map(widened, as_rows(values, len(log_w), "values"))
+    log_w = as_array(log_w, "log_w")
+    if log_w.ndim == 2:
+        values = jax.tree.map(widened, as_arrays(values, "values"))
+        log_w = as_chain_weights(log_w, values, "log_w", "values")
+        if log_w.shape[1] == 0:
+            raise ValueError(f"mpijax: log_w has shape {log_w.shape}, but needs at least one draw")
+    else:
+        log_w = as_log_weights(log_w, "(samples,) or (chains, draws)")
+        values = jax.tree.map(widened, as_rows(values, len(log_w), "values"))
     mask = as_mask(None if where is None else as_array(where, "where"), log_w.shape)
     if mask is not None:
         log_w = jnp.where(mask, log_w, -jnp.inf)
-    shift, w = scaled_weights(log_w)
+    values, weights = without_weightless(values, log_w), Weights.of(log_w, mask)
+    summaries = jax.tree.map(lambda x: [weights.summary_of(x, s) for s in (False, True)], values)
+    remark = f"draws={log_w.shape[1]}" if log_w.ndim == 2 else ""
+    total, merged = merge("importance_stats", comm, (weights.summary(), summaries), remark)
 
-    def weighted(leaf: Array) -> list[Spread]:
-        """Summarises a leaf twice: with the weights w for its mean, and with w² for its error."""
-        leaf = jnp.where(per_row(log_w != -jnp.inf, leaf), leaf, 0)
-        each = per_row(w, leaf).astype(leaf.real.dtype)
-        return [
-            Spread(leaf, (0,), each, weight_shift=shift, bounded=True, squared=s)
-            for s in (False, True)
-        ]
-
-    counted = None if mask is None else mask.astype(w.dtype)
-    local = (
-        Spread(w, (0,), counted, value_shift=shift, bounded=True),
-        jax.tree.map(weighted, values),
-    )
-    weights, merged = merge("importance_stats", comm, local)
-
-    weightless = weights.mean == 0
-    mean_weight = jnp.where(weightless, 1, weights.mean)
-    relative_variance = weights.variance / mean_weight**2
-    ess = jnp.where(weightless, 0, weights.weight / (1 + relative_variance))
-    no_estimate = jnp.where(weights.weight > 0, -jnp.inf, jnp.nan)
-    log_z = jnp.where(weightless, no_estimate, weights.value_shift + jnp.log(mean_weight))
-    log_z_error = jnp.where(weightless, jnp.nan, _safe_sqrt(relative_variance / weights.weight))
-
-    def mean(leaf: Array, spreads: list[SpreadResult]) -> Array:
-        return jnp.where(weightless, jnp.nan, spreads[0].mean).astype(leaf.dtype)
-
-    def error(leaf: Array, spreads: list[SpreadResult]) -> Array:
-        """Returns ``sqrt(sum(w² |value - mean|²)) / sum(w)``."""
-        gap = spreads[1].mean - spreads[0].mean
-        exponent = jnp.maximum(spreads[1].magnitude, exponent_of(gap))
-        gap = scaled(gap, -exponent)
-        square = spreads[1].variance_in(exponent) + (gap * gap.conj()).real
-        return scaled(_safe_sqrt(square / ess.astype(square.dtype)), exponent)
-
-    means, errors = (jax.tree.map(part, values, merged) for part in (mean, error))
-    return ImportanceStats(log_z, log_z_error, ess, means, errors)
+    weightless, ess = total.mean == 0, kish_ess(total)
+    log_mean = total.value_shift + jnp.log(jnp.where(weightless, 1, total.mean))
+    log_z = jnp.where(weightless, jnp.where(total.weight > 0, -jnp.inf, jnp.nan), log_mean)
+    log_z_error = _safe_sqrt(relative_variance(total) / total.weight)
+    means = jax.tree.map(lambda _, s: jnp.where(weightless, jnp.nan, s[0].mean), values, merged)
+    errors = jax.tree.map(lambda _, s: _error_of_mean(s[0], s[1], ess), values, merged)
+    result = ImportanceStats(log_z, jnp.where(weightless, jnp.nan, log_z_error), ess, means, errors)
+    if log_w.ndim == 1:
+        return result
+    return _with_errors_of_chains(result, weights, total, values, comm)

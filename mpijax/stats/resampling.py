@@ -28,7 +28,7 @@ from ..comm import CommLike
 from ..ragged import exchange_rows
 from ..random import rank_key
 from ._layout import as_log_weights, as_rows, check_method
-from .importance import scaled_weights
+from ._weights import scaled_weights
 
 # A multinomial draw picks a random integer below this number.
 _RESOLUTION = 2**30
