@@ -7,6 +7,15 @@
 #include "reduce/kernel.h"
 
 namespace mpijax::bindings {
+namespace {
+
+std::map<std::string, nb::capsule> as_capsules(const std::map<std::string, void*>& handlers) {
+  std::map<std::string, nb::capsule> capsules;
+  for (const auto& [name, handler] : handlers) capsules.emplace(name, nb::capsule(handler));
+  return capsules;
+}
+
+}  // namespace
 
 void add_calls(nb::module_& m) {
   nb::class_<Settings> fields(m, "Settings");
@@ -45,15 +54,8 @@ void add_calls(nb::module_& m) {
   m.def("operator_names", [] {
     return std::vector<std::string>(std::begin(kOperatorNames), std::end(kOperatorNames));
   });
-  m.def(
-      "targets",
-      [](bool cuda) {
-        std::map<std::string, nb::capsule> capsules;
-        for (const auto& [name, handler] : targets(cuda))
-          capsules.emplace(name, nb::capsule(handler));
-        return capsules;
-      },
-      "cuda"_a);
+  m.def("targets", [](bool cuda) { return as_capsules(targets(cuda)); }, "cuda"_a);
+  m.def("sorting_targets", [] { return as_capsules(sorting_targets()); });
 
   // The profiler.
   nb::class_<profile::Counters>(m, "Counters")

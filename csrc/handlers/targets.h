@@ -17,6 +17,9 @@ std::map<std::string, void*> targets(bool cuda);
 // Returns the XLA FFI handler that computes AᴴA on the CPU. It has no token and no communicator.
 void* local_gram_target();
 
+// Returns the XLA FFI handlers that sort, search and scan local arrays on the CPU, by target name.
+std::map<std::string, void*> sorting_targets();
+
 // Sets the source line and the public function of the next eager call. The program of an eager call
 // is shared by all lines that make the call, so it holds neither. No lock is needed, because such a
 // program runs alone. `function` is empty unless a profile is being taken.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.scaling import exponent_of, scaled
+from .._ops import sorting
 from .._summaries.records import ScaledResult, ScaledSum, Total
 from .._summaries.spread import Spread, SpreadResult
 
@@ -191,7 +192,7 @@ def _autocorrelation_time(rho: Array, draws: Any) -> Array:
     evens, pairs = rho[0::2], rho[0::2] + rho[1::2]
     index = lax.broadcasted_iota(int, pairs.shape, 0)
     stop = jnp.argmax((pairs <= 0) | (2 * index + 4 >= draws), 0)
-    monotone = lax.cummin(pairs)
+    monotone = sorting.cummin(pairs)
     # Add the even lag of the first omitted pair once. This improves the estimate for antithetic
     # chains, whose autocorrelations alternate in sign.
     last = (index == stop) & ((evens > 0) | (pairs >= 0))

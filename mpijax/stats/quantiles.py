@@ -16,6 +16,7 @@ from jax import Array, lax
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, float_dtype, widened
 from .._ops import reduce as reducing
+from .._ops import sorting
 from .._primitive.eager import public
 from .._primitive.operation import plan_for
 from .._spmd import loops
@@ -45,7 +46,8 @@ class SampleCount(NamedTuple):
         ranks must agree. ``remark`` and ``options`` are passed to ``merge``. With ``where``, only
         the selected entries count.
         """
-        local = BoundedCount.of(x.size), Total(jnp.isnan(lax.stop_gradient(x)).any())
+        # A sum of magnitudes is NaN only if a term is, and it compiles faster than `any`.
+        local = BoundedCount.of(x.size), Total(jnp.isnan(abs(lax.stop_gradient(x)).sum()))
         left_out = None if where is None else Total(jnp.sum(~where))
         count, has_nan, left_out = merge(name, comm, (*local, left_out), remark, **options)
         return SampleCount(count.as_integer() - (0 if left_out is None else left_out), has_nan)
@@ -66,12 +68,12 @@ def select(x: Array, positions: Array, comm: AnyComm) -> Array:
     It bisects on the sort key, from the highest bit down. For each bit, one allreduce counts the
     samples that lie below the guess.
     """
-    keys = _pad_with_max(jnp.sort(sort_keys.to_key(x), stable=False), 1)
+    keys = _pad_with_max(sorting.sort(sort_keys.to_key(x)), 1)
     bits = 8 * keys.dtype.itemsize
 
     def try_bit(i: Array, found: Array) -> Array:
         guess = found | (jnp.ones((), keys.dtype) << jnp.asarray(bits - 1 - i).astype(keys.dtype))
-        below = allreduce(jnp.searchsorted(keys, guess).astype(positions.dtype), comm=comm)
+        below = allreduce(sorting.searchsorted(keys, guess).astype(positions.dtype), comm=comm)
         return jnp.where(below <= positions, guess, found)
 
     found = loops.fori_loop(
@@ -206,10 +208,19 @@ def quantile(x: PyTree, q: Any, axis: Axis = None, *, comm: CommLike = None) -> 
     return _quantile(x, levels, axis, comm=comm)
 
 
-# Under vmap, loop over the batch, because checkify cannot handle a batched scatter.
-@jax.custom_batching.sequential_vmap
-def _add_at(totals: Array, places: Array, terms: Array) -> Array:
+@jax.custom_batching.custom_vmap
+def _add_at(totals: Array, places: tuple[Array, ...], terms: Array) -> Array:
+    """Adds the terms at the places, which are index arrays that have the shape of ``terms``."""
     return totals.at[places].add(terms)
+
+
+@_add_at.def_vmap
+def _add_at_batch(size: int, is_batched: Any, *arguments: Any) -> tuple[Array, bool]:
+    """Indexes the batch axis like any other, because checkify cannot handle a batched scatter."""
+    totals, places, terms = jax.tree.map(
+        lambda x, has_axis: x if has_axis else lax.broadcast(x, (size,)), [*arguments], is_batched
+    )
+    return _add_at(totals, (lax.broadcasted_iota(int, terms.shape, 0), *places), terms), True
 
 
 def normal_scores(chains: Array, counted: SampleCount, comm: AnyComm) -> Array:
@@ -224,7 +235,7 @@ def normal_scores(chains: Array, counted: SampleCount, comm: AnyComm) -> Array:
     # The block length depends only on the number of draws, so it is the same on all ranks.
     block = min(max(4 * chains.shape[1], 256), 2**14)
     own_rounds = -(-len(x) // block)
-    keys, order = lax.sort_key_val(sort_keys.to_key(x), jnp.arange(len(x)), is_stable=False)
+    keys, order = sorting.sort_with_order(sort_keys.to_key(x))
     padded = _pad_with_max(keys, block)
     unsigned = jnp.dtype(f"uint{8 * count.dtype.itemsize}")
 
@@ -240,18 +251,19 @@ def normal_scores(chains: Array, counted: SampleCount, comm: AnyComm) -> Array:
         is_sample = (jnp.arange(block) < remaining[:, None]).astype(unsigned)
         # Searching for key + 1 from the left is the same as searching for the key from the right.
         sides = jnp.stack([all_blocks, all_blocks + 1])
-        return _add_at(steps, jnp.minimum(jnp.searchsorted(padded, sides), len(x)), is_sample)
+        places = jnp.minimum(sorting.searchsorted(padded, sides), len(x))
+        return _add_at(steps, (places,), jnp.broadcast_to(is_sample, places.shape))
 
     rounds = allreduce(own_rounds, "max", comm=comm)
     steps = loops.fori_loop(0, rounds, count_block, jnp.zeros(len(x) + 1, unsigned))
     # For each sample, the cumulative sum is the number of samples below it plus the number not
     # above it. That equals 2 * position - 1, with positions counted from 1. Count from the nearer
     # end, so that the upper tail keeps its precision when converted to floats.
-    upward = jnp.cumsum(steps)[:-1]
+    upward = sorting.cumsum(steps)[:-1]
     downward = 2 * count.astype(unsigned) - upward
     nearer = jnp.minimum(upward, downward).astype(x.dtype)
     scores = jax.scipy.special.ndtri((nearer / 2 + 1 / 8) / (count.astype(x.dtype) + 1 / 4))
     # The middle position gets a score of exactly zero, so that constant samples have no variance.
     scores = jnp.where(upward == downward, 0, jnp.where(upward > downward, -scores, scores))
     scores = jnp.where(has_nan, jnp.nan, scores)
-    return (_add_at(jnp.zeros_like(x), order, scores) if len(x) else x).reshape(chains.shape)
+    return (_add_at(jnp.zeros_like(x), (order,), scores) if len(x) else x).reshape(chains.shape)
