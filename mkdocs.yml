@@ -11,6 +11,7 @@ nav:
       - operations.md
       - derivatives.md
       - statistics.md
+      - error-bars.md
       - solvers.md
       - least-squares.md
       - sharding.md

@@ -82,6 +82,7 @@ CASES: dict[str, Callable[[Array], Any]] = {
     "Grid.exchange": lambda x: GRID.exchange(chains(x)),
     "Moments": lambda x: stats.Moments.of(x).update(x, abs(x)).allreduce(),
     "chain_stats": lambda x: stats.chain_stats(chains(x)),
+    "weighted chain_stats": lambda x: stats.chain_stats(chains(x), chains(x)),
     "derived": lambda x: stats.derived(jax.numpy.exp, chains(x)),
     "RunningChains": lambda x: stats.RunningChains.of(chains(x), max_lag=50).stats(),
     "mcse": lambda x: stats.mcse(x.reshape(4, -1)),

@@ -33,10 +33,9 @@ def main() -> None:
 
     nearby = copy.copy(state)
     nearby.parameters = jax.tree.map(lambda p: 0.9 * p, state.parameters)
-    # importance_stats assumes independent samples, so keep only draws that are far apart.
-    thinned = samples[:, ::4].reshape(-1, chain.n_nodes)
-    log_w = 2 * (nearby.log_value(thinned) - state.log_value(thinned)).real
-    reweighted = mpijax.stats.importance_stats(log_w, local_energies(nearby, hamiltonian, thinned))
+    # The weights keep the shape (chains, draws), so that the error counts the autocorrelation.
+    log_w = 2 * (nearby.log_value(samples) - state.log_value(samples)).real
+    reweighted = mpijax.stats.importance_stats(log_w, local_energies(nearby, hamiltonian, samples))
 
     exact = [exact_energy(each, hamiltonian) for each in (state, nearby)]
     if jax.process_index() == 0:

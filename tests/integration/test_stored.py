@@ -73,6 +73,7 @@ def test_stored_statistics_keep_the_meaning_of_each_field():
     assert type(weighted) is mpijax.stats.ImportanceStats
     assert_close([weighted.log_z, weighted.ess], [np.log(weights.mean()), 1 / (shares @ shares)])
     assert_close(weighted.log_z_error, weights.std() / weights.mean() / np.sqrt(len(weights)))
+    assert not (chains.reliable or square.reliable or weighted.reliable)  # There are 32 draws.
     assert_close(weighted.mean, mean := shares @ draws[0])
     assert_close(weighted.error_of_mean, np.linalg.norm(shares * (draws[0] - mean)))
 

@@ -46,7 +46,19 @@ def observables(draws):
 
 @pytest.mark.extended
 @on_ranks(shm(3), x64=True)
-@pytest.mark.parametrize("draws", [4, 9, 301])
+@pytest.mark.parametrize("draws", [4, 9])
+def test_short_chains_have_the_error_of_their_means_and_arvizs_r_hat(draws):
+    x = np.concatenate([observables(draws) * (1 + i / 9) for i in range(6)])
+    stats = mpijax.stats.chain_stats(uneven(x))
+    error = x.mean(1).std(0, ddof=1) / np.sqrt(len(x))
+    ess, count = x.var((0, 1), ddof=1) / error**2, len(x) * draws
+    expected = x.mean((0, 1)), x.var((0, 1)), error, count / ess, ess
+    assert_close(tuple(stats), (*expected, arviz("rhat", x, method="split"), count), 1e-9)
+
+
+@pytest.mark.extended
+@on_ranks(shm(3), x64=True)
+@pytest.mark.parametrize("draws", [48, 301])
 def test_chain_stats_are_arvizs_in_one_collective(draws):
     x = observables(draws)
     stats = mpijax.stats.chain_stats(uneven(x))
@@ -102,17 +114,29 @@ def test_known_autocorrelation_time_and_honest_error_bars():
     assert_close(both.variance, runs.var((0, 1)))
 
 
+@pytest.mark.extended
+@on_ranks(shm(2))
+def test_autocorrelations_that_max_lag_cuts_off_still_count():
+    x = uneven(ar1(0.99, (4, 4096, 200)))
+    true_error = np.sqrt(199 / (4 * 4096))
+    for found in (
+        mpijax.stats.chain_stats(x, max_lag=20),
+        mpijax.stats.RunningChains.of(x, max_lag=20).stats(),
+    ):
+        assert 0.95 < found.error_of_mean.mean() / true_error < 1.1
+
+
 @on_ranks(shm(2))
 def test_degenerate_samples_are_defined_and_print():
     chain_stats = mpijax.stats.chain_stats
     constant = chain_stats(jnp.full((3, 10), 0.1))
     assert tuple(constant) == (np.float32(0.1), 0, 0, 1, 60, 1, 60)
-    assert str(constant) == "0.1 ± 0 [σ²=0, τ=1.0, R̂=1.000]"
+    assert str(constant) == "0.1 ± 0 [σ²=0, τ=1.0, R̂=1.000] (unreliable)"
     one_draw = chain_stats(jnp.array(own([[1.0]], [[2.0], [6.0]])))
     assert_close(one_draw[:5], (3, 14 / 3, np.sqrt(7 / 3), 1, 3))
     one_chain = chain_stats(ar1(0.5, (1, 100))[: mpijax.rank()])
     assert np.isfinite(one_chain).all()
-    example = mpijax.stats.ChainStats(-12.78491, 0.002, 0.00031, 1.31, 9, 1.0012, 9)
+    example = mpijax.stats.ChainStats(-12.78491, 0.002, 0.00031, 1.31, 900, 1.0012, 1179)
     assert str(example) == "-12.7849 ± 0.0003 [σ²=0.002, τ=1.3, R̂=1.001]"
     assert str(chain_stats(random((2, 8, 3), "complex64"))).count("±") == 3
     assert "nan" in str(one_draw) and "ChainStats(" in str(

@@ -75,15 +75,18 @@ def test_importance_error_bars_cover_the_truth():
 @on_ranks(shm(2))
 def test_degenerate_weights():
     stats = mpijax.stats.importance_stats
-    assert str(stats(jnp.zeros(3), jnp.ones(3))) == "log Z = 0 ± 0 [ESS=6], mean = 1 ± 0"
+    few = stats(jnp.zeros(3), jnp.ones(3))
+    assert str(few) == "log Z = 0 ± 0 [ESS=6] (unreliable), mean = 1 ± 0"
     nothing = stats(jnp.full(3, -jnp.inf), jnp.ones(3))
     assert (nothing.log_z, nothing.ess) == (-np.inf, 0) and np.isnan(nothing[3:]).all()
     assert np.isnan(stats(jnp.array([0, 0, own(np.nan, 0)]), jnp.ones(3))).all()
     nearly_equal = 1e-4 * random((3000,))
     error = stats(uneven(nearly_equal)).log_z_error
     assert abs(error * np.sqrt(3000) / nearly_equal.std() - 1) < 0.01
-    with pytest.raises(ValueError, match=r"log_w has shape \(2, 2\), but must be \(samples,\)"):
-        stats(jnp.ones((2, 2)))
+    with pytest.raises(
+        ValueError, match=r"shape \(2, 2, 2\), but must be \(samples,\) or \(chains"
+    ):
+        stats(jnp.ones((2, 2, 2)))
     with pytest.raises(ValueError, match=r"values has shape \(3,\), but must be \(samples, ...\)"):
         stats(jnp.ones(2), jnp.ones(3))
 

@@ -25,6 +25,7 @@ def programs():
         "importance_stats": (lambda x: stats.importance_stats(x[:, 0], x), 1),
         "Moments": (lambda x: stats.Moments.of(x).allreduce().variance, 1),
         "chain_stats": (stats.chain_stats, 1),
+        "weighted chain_stats": (lambda x: stats.chain_stats(x, x), 2),
         "derived": (lambda x: stats.derived(jnp.square, x), 2),
         "psis": (lambda x: stats.psis(x[:, 0], max_tail=300), 3),
         "resample": (lambda x: stats.resample(jax.random.key(0), x[:, 0], x), 3),

@@ -61,6 +61,13 @@ def functions():
         "chain_stats": lambda x: stats.chain_stats(series(x)),
         **{n: lambda x, n=n: getattr(stats, n)(series(x)) for n in ["rhat", "ess", "mcse"]},
         "derived": lambda x: stats.derived(jnp.exp, series(x)),
+        "weighted derived": lambda x: stats.derived(jnp.exp, series(x), series(x)),
+        "weighted RunningChains": lambda x: (
+            stats.RunningChains.of(series(x), series(x), max_lag=2).stats().reliable
+        ),
+        "importance_stats of chains": lambda x: (
+            stats.importance_stats(series(x), series(x)).reliable
+        ),
         "RunningChains": lambda x: stats.RunningChains.of(series(x), max_lag=2).stats(),
         "importance_stats": lambda x: stats.importance_stats(weights, x),
         "psis": lambda x: stats.psis(series(x).ravel(), max_tail=9),
