@@ -1,6 +1,7 @@
 // Sorts, searches and scans the rows of local arrays on the CPU. A row is the last axis.
 //
-// These handlers have no token and no communicator. mpijax/_ops/sorting.py says why they exist.
+// These handlers have no token and no communicator, so their names lack the prefix "mpijax_" of the
+// calls that communicate. mpijax/_ops/sorting.py says why the handlers exist.
 #include <algorithm>
 #include <numeric>
 #include <span>
@@ -112,11 +113,11 @@ XLA_FFI_DEFINE_HANDLER(minima_handler, cumulative_minima, one_to_one());
 }  // namespace
 
 std::map<std::string, void*> sorting_targets() {
-  return {{"mpijax_local_sort", reinterpret_cast<void*>(sort_handler)},
-          {"mpijax_local_sort_with_order", reinterpret_cast<void*>(order_handler)},
-          {"mpijax_local_searchsorted", reinterpret_cast<void*>(search_handler)},
-          {"mpijax_local_cumsum", reinterpret_cast<void*>(sums_handler)},
-          {"mpijax_local_cummin", reinterpret_cast<void*>(minima_handler)}};
+  return {{"local_sort_of_mpijax", reinterpret_cast<void*>(sort_handler)},
+          {"local_sort_with_order_of_mpijax", reinterpret_cast<void*>(order_handler)},
+          {"local_searchsorted_of_mpijax", reinterpret_cast<void*>(search_handler)},
+          {"local_cumsum_of_mpijax", reinterpret_cast<void*>(sums_handler)},
+          {"local_cummin_of_mpijax", reinterpret_cast<void*>(minima_handler)}};
 }
 
 }  // namespace mpijax

@@ -27,7 +27,7 @@ def local_gram(a: Array, of_rows: bool) -> Array:
         return _product(a, a, of_rows)
 
     result = jax.eval_shape(by_xla, a)
-    kernel = jax.ffi.ffi_call("mpijax_local_gram", result, vmap_method="expand_dims")
+    kernel = jax.ffi.ffi_call("local_gram_of_mpijax", result, vmap_method="expand_dims")
     return lax.platform_dependent(a, cpu=lambda a: kernel(a, of_rows=of_rows), default=by_xla)
 
 

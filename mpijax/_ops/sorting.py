@@ -29,7 +29,7 @@ def _run(name: str, by_xla: Callable[..., Any], *arrays: Array) -> Any:
     _register()
     arrays, by_xla = varying_like(arrays, arrays), jax.jit(by_xla)
     results = jax.eval_shape(by_xla, *arrays)
-    kernel = jax.ffi.ffi_call(f"mpijax_local_{name}", results, vmap_method="broadcast_all")
+    kernel = jax.ffi.ffi_call(f"local_{name}_of_mpijax", results, vmap_method="broadcast_all")
     return lax.platform_dependent(*arrays, cpu=kernel, default=by_xla)
 
 

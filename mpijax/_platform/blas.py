@@ -27,7 +27,7 @@ def load() -> None:
 
     modules: list[Any] = [cython_blas, cython_lapack]
     _native.bind_blas({name: f for module in modules for name, f in module.__pyx_capi__.items()})
-    jax.ffi.register_ffi_target("mpijax_local_gram", _native.local_gram_target(), platform="cpu")
+    jax.ffi.register_ffi_target("local_gram_of_mpijax", _native.local_gram_target(), platform="cpu")
     # BLAS starts a thread for each core that it may use, even if other ranks use those cores too.
     for library in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
         if share.cores and library.num_threads > share.cores:

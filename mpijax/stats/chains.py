@@ -13,6 +13,7 @@ from jax import Array
 from .._arrays.leaves import PyTree, widened
 from .._platform import checks
 from .._primitive.eager import public
+from .._primitive.modes import strict_modes_off
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, ScaledSum
 from .._summaries.spread import Spread, SpreadResult
@@ -55,6 +56,7 @@ class ChainStats(NamedTuple):
     count: Array  # type: ignore[assignment]
 
     @property
+    @strict_modes_off()
     def reliable(self) -> Array:
         """Whether there are enough data to trust the error bar, which takes an ``ess`` of 100."""
         return self.ess >= MIN_RELIABLE_ESS

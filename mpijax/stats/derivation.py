@@ -43,6 +43,7 @@ class DerivedStats(NamedTuple):
     r_hat: Array
 
     @property
+    @strict_modes_off()
     def reliable(self) -> Array:
         """Whether there are enough data to trust the error bar, which takes an ``ess`` of 100."""
         return self.ess >= MIN_RELIABLE_ESS
