@@ -136,6 +136,8 @@ class RunningChains:
         if log_weights is not None:
             empty = functools.partial(_WeightedTrack.empty, log_w=as_chain_weights(log_weights, x))
         tracks = jax.tree.map(lambda leaf: empty(leaf, max_lag=max_lag), x)
+        # Hide the zeros from XLA, which would take seconds to fold the first update's sums of them.
+        tracks = jax.lax.optimization_barrier(tracks)
         start = RunningChains(jnp.int32(0), Count.of((0,), (0,), None), tracks)
         return start.update(x, log_weights)
 
