@@ -462,9 +462,8 @@ def average(
         values, w = widened(s.x), widened(s.weights)
         dtype = jnp.result_type(values, w)
         w = w.astype(dtype if jnp.iscomplexobj(w) else jnp.finfo(dtype).dtype)
-        return [
-            WeightedSum.of(each, w, s.axes) for each in (values.astype(dtype), jnp.ones_like(w))
-        ]
+        one = jnp.ones((), w.dtype)
+        return [WeightedSum.of(each, w, s.axes) for each in (values.astype(dtype), one)]
 
     def finish(s: Samples, result: Array) -> Array:
         return result.astype(float_dtype(jnp.result_type(s.x, s.weights)))

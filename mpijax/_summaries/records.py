@@ -23,7 +23,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from .._arrays import sort_keys
 from .._arrays.leaves import PyTree, is_inexact
-from .._arrays.scaling import scaled, weight_exponent, weighted
+from .._arrays.scale_hints import branch_hint
+from .._arrays.scaling import scaled, times, weight_exponent, weighted
 from .._arrays.shortcuts import with_shortcut
 from .._ops.reduce import CountErrors
 
@@ -135,6 +136,15 @@ class ScaledSum(Summary):
         return ScaledResult(None, scaled(self.x, self.exponent - result.exponent))
 
 
+def _reduce(function: Callable[[Array, Axes], Array], x: Array, axes: Axes) -> Array:
+    """Returns ``function(x, axes)``, a reduction, which takes a vector if it has one result.
+
+    XLA's CPU back end reduces a column of shape (n, 1) many times more slowly than a vector.
+    """
+    kept = [n for i, n in enumerate(x.shape) if i not in axes]
+    return function(x.ravel(), (0,)).reshape(kept) if math.prod(kept) == 1 else function(x, axes)
+
+
 class WeightedSum(ScaledSum):
     """The sum of ``x * weights`` over ``axes`` and ranks, with the largest weight's exponent."""
 
@@ -143,14 +153,33 @@ class WeightedSum(ScaledSum):
 
     @staticmethod
     def of(x: Array, weights: Array, axes: Axes) -> "WeightedSum":
-        return WeightedSum(x, weight_exponent(weights, axes), weights, axes)
+        return WeightedSum(x, _reduce(weight_exponent, weights, axes), weights, axes)
 
     def _sum(self, exponent: Array) -> Array:
         terms = weighted(self.x, self.weights, jnp.expand_dims(exponent, self.axes))
         return jnp.sum(terms, self.axes)
 
+    def _plain_sum(self) -> tuple[Array, Array]:
+        """Scales the sum instead of its terms, so it needs a sum of moderate size."""
+        is_real = not jnp.iscomplexobj(self.weights)
+        terms = times(self.x, self.weights) if is_real else self.x * self.weights
+        total, info = _reduce(jnp.sum, terms, self.axes), jnp.finfo(terms.dtype)
+
+        # A term that overflows makes the sum infinite or NaN. Each term that underflows loses less
+        # than the smallest normal number, which is negligible in a sum that is large enough.
+        def is_moderate(part: Array) -> Array:
+            return jnp.isfinite(part) & (abs(part) > terms.size * float(info.tiny / info.eps))
+
+        is_accurate = is_moderate(total.real)
+        if jnp.iscomplexobj(total):
+            is_accurate &= is_moderate(total.imag)
+        # The test depends on `x`. As a hint, it leaves the sum linear for jax.linear_transpose.
+        return scaled(total, -self.exponent), branch_hint(is_accurate)
+
     def record(self) -> Array:
-        return ScaledSum(self._sum(self.exponent), self.exponent).record()
+        entries = max(self.x.size, self.weights.size)
+        total = with_shortcut(entries, self._plain_sum, lambda: self._sum(self.exponent))
+        return ScaledSum(total, self.exponent).record()
 
     def residual(self, result: ScaledResult) -> ScaledResult:
         return ScaledResult(None, self._sum(result.exponent))
