@@ -30,6 +30,8 @@ from ..random import rank_key
 from ._layout import as_log_weights, as_rows, check_method
 from ._weights import scaled_weights
 
+METHODS = ("systematic", "stratified", "multinomial")
+
 # A multinomial draw picks a random integer below this number.
 _RESOLUTION = 2**30
 _ERRORS = CountErrors(if_limit_is_zero="log_w has a NaN or +inf, or is -inf on all ranks")
@@ -126,6 +128,15 @@ def _multinomial_ends(key: Array, w: Array, totals: Array, comm: AnyComm) -> tup
     return start, start + jnp.cumsum(_multinomial_counts(within, w, shares[comm.rank], len(w)))
 
 
+def draw_offspring(
+    key: Array, w: Array, totals: Array, count: Array, method: str, comm: AnyComm
+) -> tuple[Array, Array]:
+    """Returns ``start`` and ``ends``. ``key`` and the ranks' ``totals`` are the same everywhere."""
+    if method == "multinomial":
+        return _multinomial_ends(key, w, totals, comm)
+    return _systematic_ends(key, w, totals, count, comm, method == "stratified")
+
+
 def _take_rows(x: Array, index: Array) -> Array:
     """Returns ``x[index]``, or zeros if there are no rows.
 
@@ -141,7 +152,7 @@ def _take_rows(x: Array, index: Array) -> Array:
     )
 
 
-def _send_offspring(
+def send_offspring(
     particles: PyTree, start: Array, ends: Array, slot_ends: Array, comm: AnyComm
 ) -> PyTree:
     """Sends each particle once to each rank on which it has offspring, and copies it there.
@@ -159,7 +170,8 @@ def _send_offspring(
     runs_before = jnp.searchsorted(
         jnp.where(jnp.arange(len(is_run)) < is_run.sum(), first_slots, slot_ends[-1]), slot_ends
     )
-    parents = jnp.searchsorted(ends, first_slots, "right")
+    # The entries after the last run are not sent, but checkify still wants them in range.
+    parents = jnp.minimum(jnp.searchsorted(ends, first_slots, "right"), n - 1)
 
     outgoing = jax.tree.map(lambda leaf: _take_rows(leaf, parents), particles), first_slots
     (arrived, first_slots), counts = exchange_rows(
@@ -172,7 +184,7 @@ def _send_offspring(
     return jax.tree.map(lambda leaf: _take_rows(leaf, sources), arrived)
 
 
-def _check_key(key: Any) -> None:
+def check_key(key: Any) -> None:
     if not isinstance(key, Array | np.ndarray) or not (
         key.shape == () if is_key(key) else key.ndim == 1 and key.dtype == jnp.uint32
     ):
@@ -233,8 +245,8 @@ def resample(
         >>> mpijax.stats.resample(jax.random.key(0), log_w, particles).tolist()
         [3, 3]
     """
-    check_method(method, ("systematic", "stratified", "multinomial"))
-    _check_key(key)
+    check_method(method, METHODS)
+    check_key(key)
     log_w, comm = lax.stop_gradient(as_log_weights(log_w)), choose(comm)
     particles = as_rows(particles, len(log_w), "particles")
 
@@ -246,12 +258,7 @@ def resample(
     max_count = jnp.where(totals.sum() > 0, jnp.inf, 0)
     count = merge("resample", comm, BoundedCount.of(len(w), max_count), f"method={method}", _ERRORS)
 
-    if method == "multinomial":
-        start, ends = _multinomial_ends(keys[0], w, totals, comm)
-    else:
-        start, ends = _systematic_ends(
-            keys[0], w, totals, count.as_integer(), comm, method == "stratified"
-        )
-    offspring = _send_offspring(particles, start, ends, jnp.cumsum(sizes), comm)
+    start, ends = draw_offspring(keys[0], w, totals, count.as_integer(), method, comm)
+    offspring = send_offspring(particles, start, ends, jnp.cumsum(sizes), comm)
     # Among the shards of a shard_map, nothing can raise for invalid weights.
     return _unless_invalid(max_count > 0, offspring) if isinstance(comm, AxisComm) else offspring
