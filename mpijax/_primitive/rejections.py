@@ -31,6 +31,7 @@ LOCAL = {
     *("world", "rank", "size", "local_rank", "partition", "replicated", "rank_key", "item_keys"),
     *("Comm.to_world", "Comm.from_world", "Comm.free", "Grid.axis", "Grid.slices", "Grid.free"),
     *("Moments.of", "Moments.update", "Moments.merge", "RunningChains.of", "RunningChains.update"),
+    *("Population.reweight", "Population.replace"),
     *("log_jacobian", "has_cuda_support", "has_sycl_support"),
 }
 # The calls that involve only a peer or an existing request. They may be tried again after an error.

@@ -10,6 +10,8 @@ from .diagnostics import ess, rhat
 from .importance import ImportanceStats, importance_stats
 from .moments import Moments
 from .pareto import psis
+from .population import Population
+from .population_stats import PopulationStats
 from .quantiles import quantile
 from .resampling import resample
 from .running import RunningChains
@@ -19,6 +21,8 @@ __all__ = [
     "DerivedStats",
     "ImportanceStats",
     "Moments",
+    "Population",
+    "PopulationStats",
     "RunningChains",
     "chain_stats",
     "derived",
