@@ -1,7 +1,8 @@
 """Estimates the evidence of a model with two modes, by sequential Monte Carlo with tempering.
 
-The particles move from the prior to the posterior in stages, and are resampled across the ranks at
-each stage:
+The particles move from the prior to the posterior in stages. Each stage raises the inverse
+temperature as far as the weights allow, and resamples across the ranks. The error bars come from
+the genealogy of this one run:
 
     mpiexec -n 2 python examples/smc_tempering.py
 """
@@ -13,12 +14,15 @@ from jax import Array
 from jax.scipy.stats import norm
 
 import mpijax
+from mpijax.stats import Population
 
 PARTICLES = 4000  # Each rank holds this many particles.
+MOVES = 10  # Each stage takes this many Metropolis steps.
 DATA = np.array([1.5, -1.0, 0.5, 1.0])
 NOISE = 0.2
-TEMPERATURES = np.linspace(0, 1, 21) ** 3
 EXACT = norm.logpdf(DATA, 0, np.sqrt(1 + NOISE**2)).sum()
+
+State = tuple[Population, Array, Array]  # The other two are beta and the number of stages.
 
 
 def log_likelihood(x: Array) -> Array:
@@ -26,13 +30,12 @@ def log_likelihood(x: Array) -> Array:
 
     The prior on x is a standard normal distribution.
     """
-    return jnp.logaddexp(
-        *(norm.logpdf(DATA, sign * x, NOISE).sum(-1) for sign in (1, -1))
-    ) - np.log(2)
+    plus, minus = (norm.logpdf(DATA, sign * x, NOISE).sum(-1) for sign in (1, -1))
+    return jnp.logaddexp(plus, minus) - np.log(2)
 
 
 def move(x: Array, beta: Array, key: Array) -> Array:
-    """Applies ten Metropolis steps, which leave the posterior tempered by ``beta`` invariant."""
+    """Applies Metropolis steps, which leave the posterior tempered by ``beta`` invariant."""
 
     def log_target(x: Array) -> Array:
         return norm.logpdf(x).sum(-1) + beta * log_likelihood(x)
@@ -40,34 +43,39 @@ def move(x: Array, beta: Array, key: Array) -> Array:
     def step(x: Array, key: Array) -> tuple[Array, None]:
         jump_key, accept_key = jax.random.split(key)
         proposed = x + jax.random.normal(jump_key, x.shape) / jnp.sqrt(1 + beta / NOISE**2)
-        accept = jnp.log(jax.random.uniform(accept_key, (len(x),))) < log_target(
-            proposed
-        ) - log_target(x)
+        log_ratio = log_target(proposed) - log_target(x)
+        accept = jnp.log(jax.random.uniform(accept_key, (len(x),))) < log_ratio
         return jnp.where(accept[:, None], proposed, x), None
 
-    return jax.lax.scan(step, x, jax.random.split(key, 10))[0]
+    return jax.lax.scan(step, x, jax.random.split(key, MOVES))[0]
 
 
 @jax.jit
-def temper(key: Array) -> mpijax.stats.ImportanceStats:
-    """Returns the statistics of each stage. The stages' log Z values add up to the log evidence."""
+def temper(key: Array) -> State:
+    """Draws particles from the prior, and runs stages until the inverse temperature beta is 1."""
+    prior_key, stage_key = jax.random.split(key)
 
-    def stage(x: Array, inputs: tuple[Array, ...]) -> tuple[Array, mpijax.stats.ImportanceStats]:
-        previous, beta, key = inputs
-        log_w = (beta - previous) * log_likelihood(x)
-        resample_key, move_key = jax.random.split(key)
-        x = mpijax.stats.resample(resample_key, log_w, x)
-        return move(x, beta, mpijax.random.rank_key(move_key)), mpijax.stats.importance_stats(log_w)
+    def stage(state: State) -> State:
+        population, beta, stages = state
+        resample_key, move_key = jax.random.split(jax.random.fold_in(stage_key, stages))
+        log_l = log_likelihood(population.particles)
+        step = population.next_step(log_l, ess_fraction=0.5, most=1 - beta)
+        population = population.reweight(step * log_l).resample(resample_key)
+        moved = move(population.particles, beta + step, mpijax.random.rank_key(move_key))
+        return population.replace(particles=moved), beta + step, stages + 1
 
-    keys = jax.random.split(key, len(TEMPERATURES))
-    prior = jax.random.normal(mpijax.random.rank_key(keys[0]), (PARTICLES, len(DATA)))
-    return jax.lax.scan(stage, prior, (TEMPERATURES[:-1], TEMPERATURES[1:], keys[1:]))[1]
+    prior = jax.random.normal(mpijax.random.rank_key(prior_key), (PARTICLES, len(DATA)))
+    first = Population.of(prior), jnp.zeros(()), jnp.zeros((), int)
+    return jax.lax.while_loop(lambda state: state[1] < 1, stage, first)
 
 
 if __name__ == "__main__":
-    stages = temper(jax.random.key(0))
-    estimate = stages.log_z.sum()
-    error = abs(estimate - EXACT)
+    population, _, stages = temper(jax.random.key(0))
+    # By symmetry, each of the two modes holds half of the posterior.
+    result = population.stats({"share of one mode": population.particles @ DATA > 0})
     if mpijax.rank() == 0:
-        print(f"smallest ESS {stages.ess.min():.0f} of {PARTICLES * mpijax.size()} particles")
-        print(f"log evidence {estimate:.3f}, exact {EXACT:.3f}, absolute error {error:.1e}")
+        print(f"after {stages} stages: {result}")
+        print(
+            f"log evidence {result.log_z:.3f} ± {result.log_z_error:.3f}, exact {EXACT:.3f}, "
+            f"absolute error {abs(result.log_z - EXACT):.1e}"
+        )

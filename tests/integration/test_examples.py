@@ -48,7 +48,10 @@ def test_poisson_has_the_exact_potential_and_gradient():
 
 
 def test_smc_finds_the_evidence():
-    assert last_number(example("smc_tempering.py"), "absolute error") < 0.1
+    outcome = example("smc_tempering.py")
+    error = float(re.search(r"log evidence \S+ ± (\S+),", outcome.stdout)[1])
+    assert last_number(outcome, "absolute error") < 3 * error < 0.1
+    assert "unreliable" not in outcome.stdout
 
 
 def test_data_parallel_training_matches_one_process():
