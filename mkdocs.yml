@@ -12,6 +12,7 @@ nav:
       - derivatives.md
       - statistics.md
       - error-bars.md
+      - smc.md
       - solvers.md
       - least-squares.md
       - sharding.md

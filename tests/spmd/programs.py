@@ -29,6 +29,12 @@ def programs():
         "derived": (lambda x: stats.derived(jnp.square, x), 2),
         "psis": (lambda x: stats.psis(x[:, 0], max_tail=300), 3),
         "resample": (lambda x: stats.resample(jax.random.key(0), x[:, 0], x), 3),
+        "Population.stats": (lambda x: stats.Population.of(x).reweight(x[:, 0]).stats(x), 5),
+        "Population.resample": (
+            lambda x: stats.Population.of(x).reweight(x[:, 0]).resample(jax.random.key(0)),
+            7,
+        ),
+        "Population.next_step": (lambda x: stats.Population.of(x).next_step(x[:, 0]), 2),
         "quantile": (lambda x: stats.quantile(x, np.array([0.1, 0.5])), 2),
         "bulk ess": (stats.ess, 4),
         "norm": (linalg.norm, 1),

@@ -72,6 +72,10 @@ def functions():
         "importance_stats": lambda x: stats.importance_stats(weights, x),
         "psis": lambda x: stats.psis(series(x).ravel(), max_tail=9),
         "resample": lambda x: stats.resample(key, weights, x),
+        "Population": lambda x: (
+            (population := stats.Population.of(x).reweight(x.sum(1))).next_step(x.sum(1)),
+            population.replace(x).resample(key).stats(x),
+        ),
         "Moments": lambda x: stats.Moments.of(x).update(x, weights).allreduce().variance,
     }
 
