@@ -13,7 +13,7 @@ from .._spmd import loops
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, LogSum, LogSumResult
-from .importance import scaled_weights
+from ._weights import scaled_weights
 
 NO_PARTICLES = "the population has no particles on any rank"
 _STEP_ERRORS = CountErrors(

@@ -21,7 +21,7 @@ from ._correlation_time import BLOCKS
 from ._layout import per_row
 from ._mixing import summed_autocovariance, summed_cross_covariance
 from ._track import _Track, extended_blocks, extended_ends, inner, new_products
-from ._weights import scaled_weights, without_weightless
+from ._weights import Weights, scaled_weights, without_weightless
 
 
 def _extended(series: tuple[Array, ...], draws: Array, new: Array) -> tuple[Array, ...]:
@@ -156,7 +156,8 @@ class _WeightedTrack(NamedTuple):
         """Returns the summary whose merged result has the weighted mean and the total weight."""
         weight = _total(self.weights)
         mean = self.centre + scaled(_total(self.deviations) / jnp.maximum(weight, 1), self.exponent)
-        return Spread(mean, (0, 1), weight, weight_shift=self.shift, bounded=True)
+        of_one_draw = weight.reshape(1, 1).astype(self.shift.dtype)
+        return Weights(self.shift, of_one_draw, None).summary_of(mean)
 
     def summary(self, draws: Array, count: Array, means: SpreadResult) -> tuple[Any, ...]:
         """Returns the summaries of the linearised draws, of ``w * |x - mean|²`` and of w².
@@ -164,11 +165,9 @@ class _WeightedTrack(NamedTuple):
         ``means`` is the merged ``summary_of_mean``, and ``count`` the number of all ranks' draws.
         """
         shift = jnp.max(means.weight_shift, initial=-jnp.inf)  # All entries are equal.
-        track = self._moved(shift, means.mean[None, None])
-        exponent, inverse_mean = (
-            track.exponent[0, 0],
-            count.astype(track.squares.dtype) / means.weight,
-        )
+        track = self._moved(shift, means.mean[None, None].astype(self.centre.dtype))
+        exponent = track.exponent[0, 0]
+        inverse_mean = (count / means.weight).astype(track.squares.dtype)
         first, last, blocks = (times(a, inverse_mean[None, None]) for a in track.deviations)
         zeros = jnp.zeros_like(blocks[:, :1])
         first, last = (scaled(end, track.exponent) for end in (first, last))

@@ -47,7 +47,12 @@ class Weights(NamedTuple):
         return Spread(self.w, axes, counted, value_shift=self.shift, bounded=True)
 
     def summary_of(self, x: Array, squared: bool = False) -> Spread:
-        """Summarises samples with the weights, or with the squares of the weights."""
+        """Summarises samples with the weights, or with the squares of the weights.
+
+        The result has at least the precision of the weights, because a record has the dtype of its
+        samples, and must hold ``shift`` without rounding.
+        """
+        x = x.astype(jnp.promote_types(x.dtype, self.w.dtype))
         each, axes = per_row(self.w, x).astype(x.real.dtype), tuple(range(self.w.ndim))
         return Spread(x, axes, each, weight_shift=self.shift, bounded=True, squared=squared)
 
@@ -67,4 +72,5 @@ def kish_ess(weights: SpreadResult) -> Array:
 
 
 def linearised(x: Array, mean: Array, relative_weights: Array) -> Array:
-    return times(x - jnp.expand_dims(mean, (0, 1)), per_row(relative_weights, x))
+    deviations = x - jnp.expand_dims(mean, (0, 1))
+    return times(deviations, per_row(relative_weights, x)).astype(x.dtype)

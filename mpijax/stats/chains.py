@@ -80,9 +80,11 @@ class ChainStats(NamedTuple):
         """
         is_exact = self.error_of_mean == 0
         ess = jnp.where(is_exact, jnp.inf, (std / jnp.where(is_exact, 1, self.error_of_mean)) ** 2)
-        mean, variance = (jnp.where(kish > 0, value, jnp.nan) for value in (mean, variance))
-        ess = jnp.minimum(ess, kish.astype(ess.dtype) / self.tau)
-        return self._replace(mean=mean, variance=variance, ess=ess)
+        return self._replace(
+            mean=jnp.where(kish > 0, mean, jnp.nan).astype(self.mean.dtype),
+            variance=jnp.where(kish > 0, variance, jnp.nan).astype(self.variance.dtype),
+            ess=jnp.minimum(ess, kish / self.tau).astype(self.ess.dtype),
+        )
 
 
 def _summaries_of_whole_chains(x: Array, needs_blocks: bool) -> tuple[Spread, ScaledSum | None]:

@@ -14,6 +14,7 @@ from .._spmd.axes import checks_varying_axes, varying_like
 from .._spmd.global_arrays import local_unless_global
 from .._spmd.splits import Rows
 from .._summaries.merging import merge
+from .._summaries.spread import SpreadResult
 from ..comm import CommLike
 from ..reductions import mean
 from . import _printing
@@ -62,7 +63,11 @@ def _weighted_means(x: PyTree, log_weights: Array, *, comm: CommLike) -> tuple[P
     """Returns the weighted means, and ``x`` with zeros for the draws that have no weight."""
     x, weights = without_weightless(x, log_weights), Weights.of(log_weights)
     spreads = merge("derived", comm, jax.tree.map(weights.summary_of, x))
-    return jax.tree.map(lambda _, s: jnp.where(s.weight > 0, s.mean, jnp.nan), x, spreads), x
+
+    def mean_of(leaf: Array, spread: SpreadResult) -> Array:
+        return jnp.where(spread.weight > 0, spread.mean, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(mean_of, x, spreads), x
 
 
 @local_unless_global

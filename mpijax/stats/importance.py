@@ -190,8 +190,14 @@ def importance_stats(
     log_mean = total.value_shift + jnp.log(jnp.where(weightless, 1, total.mean))
     log_z = jnp.where(weightless, jnp.where(total.weight > 0, -jnp.inf, jnp.nan), log_mean)
     log_z_error = _safe_sqrt(relative_variance(total) / total.weight)
-    means = jax.tree.map(lambda _, s: jnp.where(weightless, jnp.nan, s[0].mean), values, merged)
-    errors = jax.tree.map(lambda _, s: _error_of_mean(s[0], s[1], ess), values, merged)
+
+    def mean(leaf: Array, spreads: list[SpreadResult]) -> Array:
+        return jnp.where(weightless, jnp.nan, spreads[0].mean).astype(leaf.dtype)
+
+    def error(leaf: Array, spreads: list[SpreadResult]) -> Array:
+        return _error_of_mean(spreads[0], spreads[1], ess).astype(leaf.real.dtype)
+
+    means, errors = (jax.tree.map(part, values, merged) for part in (mean, error))
     result = ImportanceStats(log_z, jnp.where(weightless, jnp.nan, log_z_error), ess, means, errors)
     if log_w.ndim == 1:
         return result

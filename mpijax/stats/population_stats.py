@@ -12,12 +12,12 @@ from .._ops.reduce import CountErrors
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Summary, Total
-from .._summaries.spread import Spread, SpreadResult
+from .._summaries.spread import SpreadResult
 from . import _printing
 from ._genealogy import Generation, family_sums
 from ._layout import per_row
 from ._particle_weights import NO_PARTICLES, WeightTotals, batched_with
-from .importance import scaled_weights
+from ._weights import Weights, without_weightless
 
 
 class PopulationStats(NamedTuple):
@@ -108,20 +108,10 @@ def population_stats(generation: Generation, values: PyTree, comm: AnyComm) -> P
     """Implements ``Population.stats``, for floating-point ``values``."""
     name, (leaves, structure) = "Population.stats", jax.tree.flatten(values)
     _, log_w, ancestors, history = generation
-    # Ignore the values of particles without weight, which may be infinite.
-    leaves = [jnp.where(per_row(log_w != -jnp.inf, leaf), leaf, 0) for leaf in leaves]
-    # A record has the dtype of its values, and must hold the largest log weight without rounding.
-    leaves = [leaf.astype(jnp.result_type(leaf, log_w)) for leaf in leaves]
-    shift, w = scaled_weights(log_w)
-
-    def spread_of(leaf: Array) -> Spread:
-        each = per_row(w, leaf).astype(leaf.real.dtype)
-        return Spread(leaf, (0,), each, weight_shift=shift, bounded=True)
-
-    sources = generation, values
+    leaves, sources = without_weightless(leaves, log_w), (generation, values)
     # All rows hold the same earlier log Z, so the maximum finds it even if some ranks have no rows.
     earlier = _Largest(jnp.max(history.log_z, initial=-jnp.inf))
-    local = WeightTotals.summary(log_w), list(map(spread_of, leaves)), earlier
+    local = WeightTotals.summary(log_w), list(map(Weights.of(log_w).summary_of, leaves)), earlier
     summaries = batched_with(sources, local), BoundedCount.of(len(log_w))
     (merged, spreads, earlier_log_z), count = merge(
         name, comm, summaries, count_errors=CountErrors(if_none=NO_PARTICLES)

@@ -71,6 +71,25 @@ def test_equal_weights_change_nothing_and_a_mask_removes_draws():
     assert_close(masked._replace(ess=0), shorter._replace(ess=0), 1e-10)
 
 
+@on_ranks(shm(3), x64=True, limit=180)
+def test_a_batch_of_float32_draws_with_large_float64_log_weights():
+    x, log_w = weighted_draws(6, 2)
+    x, log_w, stats = np.float32(x), log_w + 1e9, mpijax.stats
+
+    def results(x, log_w):
+        running = stats.RunningChains.of(x, log_w, max_lag=1).stats()
+        others = stats.derived(lambda m: m, x, log_w), stats.importance_stats(log_w, x)
+        return [(r.mean, r.error_of_mean) for r in (stats.chain_stats(x, log_w), running, *others)]
+
+    w = np.exp(log_w - log_w.max())[..., None]
+    batch = uneven(x), uneven(np.stack([log_w, log_w], -1))
+    found = jax.jit(jax.vmap(results, 2))(*batch)
+    for mean, error in found:
+        assert mean.dtype == error.dtype == np.float32
+        assert_close(mean, (w * x).sum((0, 1)) / w.sum(), 1e-5)
+        assert_close(error, found[0][1], 1e-4)
+
+
 @on_ranks(shm(2), limit=180)
 def test_a_stream_in_float32_at_any_scale_and_with_weights_that_rise():
     x, log_w = weighted_draws(30, 16)
