@@ -27,7 +27,7 @@ def _register() -> None:
 def _run(name: str, by_xla: Callable[..., Any], *arrays: Array) -> Any:
     """Returns ``by_xla(*arrays)``, which on a CPU the kernel of that name computes."""
     _register()
-    arrays, by_xla = varying_like(arrays, arrays), jax.jit(by_xla)
+    by_xla = jax.jit(by_xla)  # The two uses below then share one trace.
     results = jax.eval_shape(by_xla, *arrays)
     kernel = jax.ffi.ffi_call(f"local_{name}_of_mpijax", results, vmap_method="broadcast_all")
     return lax.platform_dependent(*arrays, cpu=kernel, default=by_xla)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays.scaling import scaled
-from .._summaries.records import ScaledResult, ScaledSum
+from .._summaries.records import ScaledResult, ScaledSum, Total
 from .._summaries.spread import SpreadResult
 from ._layout import along_draws
 from ._mixing import MIN_DRAWS, Mixing, summed_autocovariance
@@ -52,6 +52,12 @@ def summary_of_blocks(sums: Array, draws: Any, exponent: Array) -> ScaledSum:
     return ScaledSum(summed_autocovariance(means, blocks) * blocks / full, 2 * exponent)
 
 
+def summary_of_weights(weights: Array) -> Total:
+    """Sums the total weights of the chains, and their squares. Axis 0 runs over the chains."""
+    totals = weights.sum(range(1, weights.ndim))
+    return Total(jnp.stack([totals.sum(), (totals**2).sum()]))
+
+
 class Variance(NamedTuple):
     """A variance with ddof 0, which equals ``value * 4**exponent``."""
 
@@ -67,6 +73,15 @@ class Variance(NamedTuple):
         """Returns the variance of all draws, from the arguments of ``Mixing.of``."""
         mixing = Mixing.of(means, sums)
         return Variance(mixing.pooled_variance(), (sums.exponent[0] >> 1) + mixing.gap)
+
+    def root(self, factor: Array) -> Array:
+        """Returns ``sqrt(variance * factor)``, whose derivative at zero is zero and not infinite.
+
+        Equal weights and constant samples both have a variance of zero.
+        """
+        square = self.value * factor.astype(self.value.dtype)
+        root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+        return scaled(root, self.exponent)
 
     def share_of(self, whole: "Variance") -> Array:
         """Returns ``self / whole``, which must not be much larger than 1."""
@@ -95,6 +110,7 @@ def correlation_time(
     means: SpreadResult,
     halves: Mixing | None,
     blocks: ScaledResult | None,
+    weight_sums: Array | None = None,
 ) -> Array:
     """Returns tau, from the merged summaries of all ranks.
 
@@ -104,6 +120,7 @@ def correlation_time(
         means: The spread of the chains' means.
         halves: The split chains, or None if the chains are too short to split.
         blocks: The merged ``summary_of_blocks``, or None if ``halves`` has all the lags.
+        weight_sums: The merged ``summary_of_weights``, if the draws stem from weighted draws.
     """
     dtype, chains = variance.value.dtype, means.weight
     length = jnp.asarray(draws).astype(dtype)
@@ -123,8 +140,11 @@ def correlation_time(
         # An odd chain loses its middle draw to the split, and ArviZ counts only the other draws.
         tau = jnp.where(draws < MIN_DRAWS, tau, summed * length / (2 * half))
 
-    many = _ramp(chains, _MANY_CHAINS)
-    scatter = Variance.of(means).share_of(variance) * (count - 1) / jnp.maximum(chains - 1, 1)
+    # Count the chains by Kish's formula, because a chain without weight adds no degree of freedom.
+    effective = chains if weight_sums is None else weight_sums[0] ** 2 / weight_sums[1]
+    effective = lax.convert_element_type(effective, dtype)
+    many, bessel = _ramp(effective, _MANY_CHAINS), effective / jnp.maximum(effective - 1, 1)
+    scatter = Variance.of(means).share_of(variance) * (count - 1) / chains * bessel
     # The means of few chains may agree by chance, so those means can only raise the estimate.
     scatter = jnp.maximum(scatter, jnp.maximum((1 - many) * jnp.maximum(tau, 1), 1 / count))
     weight = jnp.maximum(

@@ -63,6 +63,8 @@ def as_chain_weights(
     log_w: Any, x: PyTree, argument: str = "log_weights", values: str = "x"
 ) -> Array:
     """Returns ``log_w`` as real numbers, and checks that it has an entry for each draw of ``x``."""
+    if getattr(log_w, "dtype", None) == jnp.bool_:
+        raise TypeError(f"mpijax: {argument} is boolean; pass jnp.where(mask, 0, -jnp.inf)")
     log_w = _as_real_logs(log_w, argument)
     for leaf in jax.tree.leaves(x):
         if log_w.ndim != 2 or leaf.shape[:2] != log_w.shape:

@@ -164,7 +164,7 @@ class _Track(NamedTuple):
         cut = (draws // 2 + length // 2) // length
         early = along_draws(jnp.arange(BLOCKS) < cut, step)
         excess = jnp.where(early, centred.blocks, 0).sum(1)
-        offsets = excess / (cut * length), -excess / (draws - cut * length)
+        offsets = excess / jnp.maximum(cut * length, 1), -excess / (draws - cut * length)
         means = lax.concatenate([mean[:, 0] + scaled(o, self.exponent) for o in offsets], 0)
         # The difference between the means of the two halves contributes to the products at each
         # lag. Remove that contribution, to get the autocovariance within the halves. The two

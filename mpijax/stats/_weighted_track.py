@@ -17,7 +17,7 @@ from .._arrays.scaling import exponent_of, lowest_exponent, scaled, times
 from .._ops.merges import rescale
 from .._summaries.records import ScaledSum, Total
 from .._summaries.spread import Spread, SpreadResult
-from ._correlation_time import BLOCKS
+from ._correlation_time import BLOCKS, summary_of_weights
 from ._layout import per_row
 from ._mixing import summed_autocovariance, summed_cross_covariance
 from ._track import _Track, extended_blocks, extended_ends, inner, new_products
@@ -160,7 +160,7 @@ class _WeightedTrack(NamedTuple):
         return Weights(self.shift, of_one_draw, None).summary_of(mean)
 
     def summary(self, draws: Array, count: Array, means: SpreadResult) -> tuple[Any, ...]:
-        """Returns the summaries of the linearised draws, of ``w * |x - mean|²`` and of w².
+        """Summarises the linearised draws, ``w * |x - mean|²``, w², and the chains' weights.
 
         ``means`` is the merged ``summary_of_mean``, and ``count`` the number of all ranks' draws.
         """
@@ -174,4 +174,5 @@ class _WeightedTrack(NamedTuple):
         products = track.products[0][0] * inverse_mean[None] ** 2
         series = _Track(zeros, exponent, first, last, blocks, products, zeros)
         squares = ScaledSum(track.squares[0, 0], 2 * exponent)
-        return series.summary(draws), squares, Total(track.products[2][0, 0])
+        of_draws, of_chains = Total(track.products[2][0, 0]), summary_of_weights(track.weights[2])
+        return series.summary(draws), squares, of_draws, of_chains

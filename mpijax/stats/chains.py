@@ -19,13 +19,28 @@ from .._summaries.records import BoundedCount, ScaledSum
 from .._summaries.spread import Spread, SpreadResult
 from ..comm import CommLike
 from . import _mixing, _printing
-from ._correlation_time import Variance, block_length, correlation_time, summary_of_blocks
+from ._correlation_time import (
+    Variance,
+    block_length,
+    correlation_time,
+    summary_of_blocks,
+    summary_of_weights,
+)
 from ._layout import CHAINS, as_chain_weights, as_chains
 from ._mixing import MIN_DRAWS, Mixing, split_chains
 from ._weights import Weights, kish_ess, linearised, without_weightless
 
 # With fewer effective samples, the error bar is itself too uncertain for its stated coverage.
 MIN_RELIABLE_ESS = 100
+
+
+def discounted_ess(ess: Array, evenness: Array) -> Array:
+    """Lowers the ESS by up to ten times for uneven weights, to compare with ``MIN_RELIABLE_ESS``.
+
+    ``evenness`` is Kish's effective size over the number of samples. A small sample tends to miss
+    the rare large weights that dominate the variance.
+    """
+    return ess * jnp.clip(evenness, 0.1, 1)
 
 
 class ChainStats(NamedTuple):
@@ -58,8 +73,16 @@ class ChainStats(NamedTuple):
     @property
     @strict_modes_off()
     def reliable(self) -> Array:
-        """Whether there are enough data to trust the error bar, which takes an ``ess`` of 100."""
-        return self.ess >= MIN_RELIABLE_ESS
+        """Whether there are enough data to trust the error bar.
+
+        That takes an ``ess`` of 100, or up to 1,000 if the weights are uneven.
+        """
+        return self._discounted_ess() >= MIN_RELIABLE_ESS
+
+    def _discounted_ess(self) -> Array:
+        count = jnp.expand_dims(self.count, range(jnp.ndim(self.count), jnp.ndim(self.ess)))
+        # Without weights the evenness is 1. The factor keeps rounding from lowering that value.
+        return discounted_ess(self.ess, 1.001 * self.ess * self.tau / count)
 
     def __repr__(self) -> str:
         def describe(mean: Any, variance: Any, error: Any, tau: Any, r_hat: Any, ok: Any) -> str:
@@ -99,28 +122,36 @@ def _summaries_of_whole_chains(x: Array, needs_blocks: bool) -> tuple[Spread, Sc
     return Spread(means, (0,)), summary_of_blocks(blocks.sum(2), draws, exponent)
 
 
-def _finish(draws: int, spread: SpreadResult, count: Any, whole: Any, sums: Any) -> ChainStats:
+def _finish(
+    draws: int, weight_sums: Array | None, spread: SpreadResult, count: Any, whole: Any, sums: Any
+) -> ChainStats:
     """Computes the statistics of one leaf from its merged summaries."""
     total, halves = spread.weight, sums and Mixing.of(*sums)
     mean, variance = (
         jnp.where(total > 0, value, jnp.nan) for value in (spread.mean, spread.variance)
     )
-    tau = correlation_time(draws, Variance.of(spread), whole[0], halves, whole[1])
+    tau = correlation_time(draws, Variance.of(spread), whole[0], halves, whole[1], weight_sums)
     if halves:
         r_hat = halves.r_hat(draws // 2)
     else:
         r_hat = jnp.where(spread.deviation == 0, jnp.ones_like(variance), jnp.nan)
     tau, r_hat = (jnp.where(jnp.isnan(variance), jnp.nan, value) for value in (tau, r_hat))
-    error = spread.root(tau / (total - 1))
+    error = Variance.of(spread).root(tau / (total - 1))
     return ChainStats(mean, variance, error, tau, total / tau, r_hat, count.as_integer())
 
 
 def unweighted_stats(
-    name: str, remark: str, x: PyTree, max_lag: int | None, comm: CommLike
+    name: str,
+    remark: str,
+    x: PyTree,
+    max_lag: int | None,
+    comm: CommLike,
+    weights: Array | None = None,
 ) -> PyTree:
     """Implements ``chain_stats`` without weights, on behalf of the public function called ``name``.
 
-    ``remark`` describes that function's other arguments, which the ranks compare.
+    ``remark`` describes that function's other arguments, which the ranks compare. If ``x`` holds
+    linearised draws, ``weights`` are the relative weights behind those draws.
     """
     x = jax.tree.map(widened, as_chains(x))
 
@@ -132,8 +163,9 @@ def unweighted_stats(
         return Spread(leaf, (0, 1)), BoundedCount.of(chains * draws), whole, sums
 
     draws = "/".join(str(leaf.shape[1]) for leaf in jax.tree.leaves(x))
-    merged = merge(name, comm, jax.tree.map(summary, x), f"{remark}draws={draws}")
-    return jax.tree.map(lambda leaf, parts: _finish(leaf.shape[1], *parts), x, merged)
+    local = jax.tree.map(summary, x), None if weights is None else summary_of_weights(weights)
+    merged, weight_sums = merge(name, comm, local, f"{remark}draws={draws}")
+    return jax.tree.map(lambda leaf, parts: _finish(leaf.shape[1], weight_sums, *parts), x, merged)
 
 
 def _stats(name: str, x: PyTree, log_weights: Any, max_lag: int | None, comm: CommLike) -> PyTree:
@@ -147,10 +179,11 @@ def _stats(name: str, x: PyTree, log_weights: Any, max_lag: int | None, comm: Co
     series = jax.tree.map(lambda leaf, s: linearised(leaf, s.mean, relative), x, spreads)
 
     def finish(_: Array, spread: SpreadResult, linear: ChainStats) -> ChainStats:
-        std = spread.root(total.weight / (total.weight - 1))
+        std = Variance.of(spread).root(total.weight / (total.weight - 1))
         return linear._weighted(spread.mean, spread.variance, std, kish_ess(total))
 
-    return jax.tree.map(finish, x, spreads, unweighted_stats(name, "", series, max_lag, comm))
+    stats = unweighted_stats(name, "", series, max_lag, comm, relative)
+    return jax.tree.map(finish, x, spreads, stats)
 
 
 @public("max_lag", sharding=CHAINS)

@@ -20,7 +20,7 @@ from ..reductions import mean
 from . import _printing
 from ._layout import as_chain_weights, as_chains, as_draws
 from ._weights import Weights, without_weightless
-from .chains import MIN_RELIABLE_ESS, chain_stats
+from .chains import MIN_RELIABLE_ESS, ChainStats, chain_stats
 
 
 class DerivedStats(NamedTuple):
@@ -33,7 +33,8 @@ class DerivedStats(NamedTuple):
         mean: The value of the function at the means.
         error_of_mean: The Monte Carlo standard error of that value.
         tau: The integrated autocorrelation time.
-        ess: The effective sample size.
+        ess: The effective sample size. If the weights are too uneven for a reliable error, it is
+            lowered to below 100.
         r_hat: The split R-hat.
     """
 
@@ -135,8 +136,14 @@ def derived(
         raise TypeError("mpijax: f must give floating-point numbers, since it is differentiated")
     with strict_modes_off():
         linearised = jax.vmap(jax.vmap(derivative))(jax.tree.map(lambda a, b: a - b, x, means))
-    return jax.tree.map(
-        lambda y, s: DerivedStats(y, s.error_of_mean, s.tau, s.ess, s.r_hat),
-        value,
-        chain_stats(linearised, log_weights, max_lag=max_lag, comm=comm),
-    )
+
+    @strict_modes_off()
+    def result(y: Array, stats: ChainStats) -> DerivedStats:
+        # The result has no count, so its ESS alone must show that the weights are too uneven.
+        ess = stats.ess
+        if log_weights is not None:
+            ess = jnp.where(stats.reliable, ess, stats._discounted_ess())
+        return DerivedStats(y, stats.error_of_mean, stats.tau, ess, stats.r_hat)
+
+    stats = chain_stats(linearised, log_weights, max_lag=max_lag, comm=comm)
+    return jax.tree.map(result, value, stats)

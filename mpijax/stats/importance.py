@@ -18,9 +18,10 @@ from .._summaries.samples import as_array, as_mask
 from .._summaries.spread import SpreadResult
 from ..comm import CommLike
 from . import _printing
+from ._correlation_time import Variance
 from ._layout import as_chain_weights, as_log_weights, as_rows
 from ._weights import Weights, kish_ess, linearised, relative_variance, without_weightless
-from .chains import MIN_RELIABLE_ESS, ChainStats, unweighted_stats
+from .chains import MIN_RELIABLE_ESS, ChainStats, discounted_ess, unweighted_stats
 
 
 class ImportanceStats(NamedTuple):
@@ -51,11 +52,10 @@ class ImportanceStats(NamedTuple):
     def reliable(self) -> Array:
         """Whether there are enough data to trust the error bars.
 
-        That takes an ``ess`` of 100 for even weights, and up to 1,000 for uneven weights, because a
-        small sample tends to miss the rare large weights that dominate the variance.
+        That takes an ``ess`` of 100, or up to 1,000 if the weights are uneven.
         """
-        share = 1 - self.ess * self.log_z_error**2  # For independent samples, this is ess / n.
-        return (self.ess * share >= MIN_RELIABLE_ESS) | (self.ess >= 10 * MIN_RELIABLE_ESS)
+        evenness = 1 - self.ess * self.log_z_error**2  # For independent samples, this is ess / n.
+        return discounted_ess(self.ess, evenness) >= MIN_RELIABLE_ESS
 
     def __repr__(self) -> str:
         def describe(log_z: Any, error: Any, ess: Any, reliable: Any) -> str:
@@ -73,14 +73,6 @@ class ImportanceStats(NamedTuple):
         return f"{text}, mean = {means}"
 
 
-def _safe_sqrt(x: Array) -> Array:
-    """Returns the square root, with a derivative of zero instead of infinity at zero.
-
-    Equal weights and constant values both lead to an argument of zero.
-    """
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
 def _error_of_mean(plain: SpreadResult, squared: SpreadResult, ess: Array) -> Array:
     """Returns ``sqrt(sum(w² |value - mean|²)) / sum(w)``, the error for independent samples.
 
@@ -90,7 +82,7 @@ def _error_of_mean(plain: SpreadResult, squared: SpreadResult, ess: Array) -> Ar
     exponent = jnp.maximum(squared.magnitude, exponent_of(gap))
     gap = scaled(gap, -exponent)
     square = squared.variance_in(exponent) + (gap * gap.conj()).real
-    return scaled(_safe_sqrt(square / ess.astype(square.dtype)), exponent)
+    return Variance(square, exponent).root(1 / ess)
 
 
 def _with_errors_of_chains(
@@ -102,7 +94,7 @@ def _with_errors_of_chains(
         relative - (1 if weights.mask is None else weights.mask.astype(relative.dtype)),
         jax.tree.map(lambda leaf, mean: linearised(leaf, mean, relative), values, result.mean),
     )
-    stats = unweighted_stats("importance_stats", "", series, None, comm)
+    stats = unweighted_stats("importance_stats", "", series, None, comm, relative)
 
     def error(leaf: Array, each: ChainStats) -> Array:
         # The masked draws are zeros in the series, so they dilute its mean.
@@ -189,7 +181,7 @@ def importance_stats(
     weightless, ess = total.mean == 0, kish_ess(total)
     log_mean = total.value_shift + jnp.log(jnp.where(weightless, 1, total.mean))
     log_z = jnp.where(weightless, jnp.where(total.weight > 0, -jnp.inf, jnp.nan), log_mean)
-    log_z_error = _safe_sqrt(relative_variance(total) / total.weight)
+    log_z_error = Variance(relative_variance(total), jnp.int32(0)).root(1 / total.weight)
 
     def mean(leaf: Array, spreads: list[SpreadResult]) -> Array:
         return jnp.where(weightless, jnp.nan, spreads[0].mean).astype(leaf.dtype)

@@ -13,10 +13,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from .._arrays.leaves import PyTree
-from .._arrays.scaling import scaled, scaled_far
+from .._arrays.scaling import scaled_far
 from .._platform import checks
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
+from .._spmd.axes import as_varying, varying_axes
 from .._spmd.global_arrays import ShardingRule, call_globally, local_mesh, local_unless_global
 from .._summaries.merging import merge
 from .._summaries.records import BoundedCount, Count
@@ -33,19 +34,18 @@ from .chains import ChainStats
 _Track.__module__ = _WeightedTrack.__module__ = __name__
 
 
-def _finish(draws: Array, count: Array, whole: Any, halves: Any, blocks: Any) -> ChainStats:
+def _finish(draws: Array, count: Array, merged: Any, weight_sums: Any = None) -> ChainStats:
     """Computes the statistics of one leaf from the merged results of ``_Track.summary``."""
+    whole, halves, blocks = merged
     variance, mixing = Variance.pooled(*whole), Mixing.of(*halves)
-    tau, total = (
-        correlation_time(draws, variance, whole[0], mixing, blocks),
-        whole[0].weight * draws,
-    )
+    tau = correlation_time(draws, variance, whole[0], mixing, blocks, weight_sums)
+    total = whole[0].weight * draws
     r_hat = jnp.where(
         draws < MIN_DRAWS,
         jnp.where(variance.value == 0, 1, jnp.nan),
         mixing.r_hat(jnp.maximum(draws // 2, 2).astype(tau.dtype)),
     )
-    error = scaled(jnp.sqrt(variance.value * tau / (total - 1)), variance.exponent)
+    error = variance.root(tau / (total - 1))
     mean = jnp.where(total > 0, whole[0].mean, jnp.nan)
     unscaled = scaled_far(variance.value, 2 * variance.exponent)
     return ChainStats(mean, unscaled, error, tau, total / tau, r_hat, count)
@@ -55,16 +55,19 @@ def _finish_weighted(
     draws: Array, count: Array, means: SpreadResult, merged: tuple[Any, ...]
 ) -> ChainStats:
     """Computes the statistics of one leaf from the merged results of ``_WeightedTrack.summary``."""
-    series, squares, squared_weights = merged
+    series, squares, squared_weights, weight_sums = merged
     total, exponent = count.astype(squares.value.dtype), squares.exponent >> 1
     variance = jnp.maximum(squares.value / means.weight, 0)
-    std = scaled(jnp.sqrt(variance * total / (total - 1)), exponent)
+    std = Variance(variance, exponent).root(total / (total - 1))
     kish = means.weight**2 / squared_weights
-    linear = _finish(draws, count, *series)
+    linear = _finish(draws, count, series, weight_sums)
     return linear._weighted(means.mean, scaled_far(variance, 2 * exponent), std, kish)
 
 
 def _extended(track: Any, draws: Array, x: Array, log_w: Array | None, *, comm: CommLike) -> Any:
+    if x.shape[1] == 0:
+        # Give the state the type that it has after real draws, as the carry of a loop needs.
+        return jax.tree.map(lambda leaf: as_varying(leaf, varying_axes(x)), track)
     return track.extended(draws, x) if log_w is None else track.extended(draws, x, log_w)
 
 
@@ -181,8 +184,6 @@ class RunningChains:
                 "mpijax: x must continue the same chains, with the same structure, dtypes and "
                 f"shapes. One draw so far is {expected}, but one draw of x is {given}."
             )
-        if draws == 0:
-            return self
         tracks = _map_tracks(lambda t, leaf: _extend(t, self._draws, leaf, log_w), self._tracks, x)
         count = self._count.plus(Count.of((chains * draws,), (0,), None))
         return RunningChains(self._draws + draws, count, tracks)
@@ -223,10 +224,9 @@ class RunningChains:
         )
         count = counted.as_integer()
         if not self._is_weighted():
-            return _map_tracks(lambda _, m: _finish(draws, count, *m), tracks, merged)
-        series = merge(
-            name, comm, _map_tracks(lambda t, m: t.summary(draws, count, m), tracks, merged)
-        )
+            return _map_tracks(lambda _, m: _finish(draws, count, m), tracks, merged)
+        local = _map_tracks(lambda t, means: t.summary(draws, count, means), tracks, merged)
+        series = merge(name, comm, local)
         return _map_tracks(lambda _, *m: _finish_weighted(draws, count, *m), tracks, merged, series)
 
     def __repr__(self) -> str:

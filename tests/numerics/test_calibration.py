@@ -47,6 +47,20 @@ def test_error_bars_of_independent_weighted_samples(spread):
 
 
 @on_ranks(shm(2), limit=120)
+def test_chains_whose_weight_lies_in_few_draws_or_few_chains_are_not_reliable():
+    x = uneven(stationary_chains(np.random.default_rng(0), 0.9, (64, 400, 16)).real)
+    stats, chain = mpijax.stats, uneven(np.arange(64))[:, None, None]
+
+    def flags(x, log_w):
+        running = stats.RunningChains.of(x, log_w, max_lag=2).stats()
+        return [r.reliable for r in (running, stats.derived(lambda m: m, x, log_w))]
+
+    run = jax.jit(jax.vmap(flags, 1))
+    for log_w in [1.5 * x, 10 * x, *(np.where(chain < n, 0 * x, -np.inf) for n in (1, 4))]:
+        assert not np.any(run(x, log_w))
+
+
+@on_ranks(shm(2), limit=120)
 def test_the_error_has_no_jump_as_the_chains_grow():
     """``RunningChains`` takes every length with one program, and passes through all the methods."""
     stats, rng = mpijax.stats, np.random.default_rng(mpijax.rank())

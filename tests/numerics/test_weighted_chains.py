@@ -8,7 +8,7 @@ import pytest
 from harness.jobs import DEVICES, on_ranks, shm
 from harness.meshes import mesh_of
 from harness.ranks import assert_close, collectives_in, mpijax, own, uneven
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from .test_chain_statistics import ar1, arviz
@@ -154,6 +154,29 @@ def test_derivatives_by_the_draws_and_the_weights():
     both = jax.jit(lambda step: jax.jvp(losses, (step,), (1.0,)))
     differences = np.subtract(both(1e-6)[0], both(-1e-6)[0]) / 2e-6
     assert_close(np.array(both(0.0)[1]), differences, 1e-6)
+
+
+@on_ranks(shm(2))
+def test_constant_series_have_an_error_whose_gradient_is_zero():
+    def errors(log_w, x):
+        found = mpijax.stats.importance_stats(log_w, x)
+        return found.log_z_error + found.error_of_mean
+
+    slopes = jax.jit(jax.grad(errors, (0, 1)))(*np.ones((2, 2, 4), "float32"))
+    assert not np.any(slopes)
+
+
+@on_ranks(DEVICES)
+def test_an_empty_start_is_the_carry_of_a_scan_on_shards_and_on_explicit_axes():
+    def carried(x):
+        start = mpijax.stats.RunningChains.of(x[:, :0], x[:, :0], max_lag=2)
+        return jax.lax.scan(lambda r, _: (r.update(x, x), None), start, length=2)[0].stats().mean
+
+    x, mesh = np.ones((8, 3), "float32"), jax.make_mesh((4,), ("i",), (AxisType.Explicit,))
+    on_shards = jax.shard_map(carried, mesh=mesh_of(), in_specs=P("i"), out_specs=P())
+    assert jax.eval_shape(on_shards, x).shape == ()
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(carried, jax.device_put(x, P("i"))).shape == ()
 
 
 @on_ranks(DEVICES, limit=240)
