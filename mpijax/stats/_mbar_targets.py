@@ -1,0 +1,118 @@
+"""Reweights the samples of an MBAR fit to a target state, which need not have been sampled."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arrays.leaves import PyTree, widened
+from .._arrays.scaling import exponent_of, scaled
+from .._summaries.merging import merge
+from .._summaries.records import LogSum
+from ..comm import CommLike
+from . import _mbar_errors as errors
+from ._layout import per_row
+from ._mbar_fit import Samples, Summary
+from ._mbar_solver import Mixture, matmul, sum_over_ranks, without_infinite_tangents
+from ._row_blocks import sum_blocks
+from .importance import importance_stats
+
+
+def normalised(samples: Samples, energies: Array, comm: CommLike) -> tuple[Array, Array, Array]:
+    """Returns the normalised log weights in each target, and the logs of the weights' sums.
+
+    ``energies`` has a last axis of targets. The logs of the sums come in two parts, of which the
+    first may be large.
+    """
+    energies = without_infinite_tangents(energies)
+    log_w = (samples.own[..., None] - energies) - samples.log_density[..., None]
+    log_w = jnp.where(log_w == jnp.inf, jnp.nan, log_w)
+    total = merge("mbar", comm, LogSum(log_w, None, tuple(range(samples.own.ndim))))
+    log_sum = jnp.log(total.top + total.rest)
+    return (log_w - total.shift) - log_sum, total.shift, log_sum
+
+
+def _term_sums(bins: int, block: Any, mask: Array, mixture: Mixture) -> Any:
+    """Returns a block's sums of h² and of Pᵀh, and for chains the series of h."""
+    u, state, h, time = block
+    h = jnp.where(mask[:, None], h, 0)
+    p, _ = mixture.probabilities(mixture.relative(u, state)[0])
+    sums = (h**2).sum(0), matmul(p.T, h)
+    return (*sums, *errors.grouped(h, state, time, u.shape[1], bins)) if bins else sums
+
+
+def _variances(
+    summary: Summary, u: Array, state: Array, h: Array, comm: CommLike
+) -> tuple[Array, Array, Array]:
+    """Returns the variance of the estimate that each column of the real terms ``h`` belongs to.
+
+    It also returns the variances that independent samples would give, and whether the chains are
+    long enough. _mbar_errors.py defines the terms.
+    """
+    noise, mixture = summary.noise, summary.mixture
+    time, bins = errors.time_bins(*state.shape) if state.ndim == 2 else (None, 0)
+    rows = lax.collapse(u, 0, state.ndim), state.ravel(), h.astype(mixture.rest.dtype), time
+    local = sum_blocks(functools.partial(_term_sums, bins), rows, mixture)
+    squares, b, *in_time = sum_over_ranks(local, comm)
+    x, is_unbounded = noise.response(mixture.counts, b)
+    variance = independent = squares + (b * x).sum(0)
+    is_long = jnp.ones(h.shape[1], bool)
+    if noise.visits is not None and noise.series is not None and noise.ess is not None:
+        influence = errors.centred(in_time[0], in_time[1], noise.visits) + matmul(noise.series, x)
+        ess = jnp.minimum(errors.series_ess(influence), noise.ess)
+        variance = (errors.low_frequencies(influence, ess) ** 2).sum(0)
+        is_long = ess >= errors.MIN_SERIES_ESS
+        variance = jnp.where(is_long, variance, jnp.maximum(variance, independent))
+    return jnp.where(is_unbounded, jnp.inf, variance), independent, is_long
+
+
+def _is_reliable(ess: Array, variance: Array, independent: Array, is_long: Array) -> Array:
+    has_weight = errors.discounted(ess, independent, variance) >= errors.MIN_WEIGHT_ESS
+    return (has_weight & is_long & jnp.isfinite(variance)).all()
+
+
+def free_energy(
+    summary: Summary, u: Array, samples: Samples, u_target: Array, comm: CommLike
+) -> tuple[Array, Array, Array, Array]:
+    """Returns the target's free energy, its error, the weights' ESS, and whether to trust them."""
+    pair = jnp.stack([widened(u[..., 0]), u_target], -1)
+    log_w, shift, log_sum = normalised(samples, pair, comm)
+    w = jnp.exp(lax.collapse(log_w, 0, samples.own.ndim))
+    mean = (shift[0] - shift[1]) + (log_sum[0] - log_sum[1])
+    ess = 1 / sum_over_ranks((w[:, 1] ** 2).sum(), comm)
+    found = _variances(summary, u, samples.state, w[:, 1:] - w[:, :1], comm)
+    reliable = summary.is_sound & _is_reliable(jnp.minimum(ess, summary.ess[0]), *found)
+    return mean, errors.root(found[0][0]), ess, reliable
+
+
+def expectation(
+    summary: Summary, u: Array, samples: Samples, values: PyTree, u_target: Array, comm: CommLike
+) -> tuple[PyTree, PyTree, Array, Array]:
+    """Returns the means in the target, their errors, the weights' ESS, and whether to trust them."""
+    log_w = normalised(samples, u_target[..., None], comm)[0].ravel()
+    values = jax.tree.map(lambda leaf: lax.collapse(widened(leaf), 0, u_target.ndim), values)
+    plain = importance_stats(log_w, values, comm=comm)
+    leaves, structure = jax.tree.flatten(values)
+    # Measure each observable in units of its plain error, so that no square leaves the range.
+    units = [exponent_of(error) for error in jax.tree.leaves(plain.error_of_mean)]
+
+    def terms(leaf: Array, mean: Array, unit: Array) -> Array:
+        """Returns the columns of h for one leaf. A complex leaf has two for each entry."""
+        deviation = jnp.where(per_row(log_w != -jnp.inf, leaf), leaf - mean, 0)
+        h = scaled(deviation * per_row(jnp.exp(log_w), leaf), -unit)
+        h = jnp.stack([h.real, h.imag], 1) if jnp.iscomplexobj(h) else h
+        return h.reshape(len(h), math.prod(h.shape[1:])).astype(log_w.dtype)
+
+    columns = list(map(terms, leaves, jax.tree.leaves(plain.mean), units))
+    found = _variances(summary, u, samples.state, lax.concatenate(columns, 1), comm)
+
+    def error(leaf: Array, variance: Array, unit: Array) -> Array:
+        variance = variance.reshape(1 + jnp.iscomplexobj(leaf), *leaf.shape[1:]).sum(0)
+        return scaled(errors.root(variance).astype(leaf.real.dtype), unit)
+
+    variances = lax.split(found[0], [part.shape[1] for part in columns])
+    error_of_mean = jax.tree.unflatten(structure, map(error, leaves, variances, units))
+    return plain.mean, error_of_mean, plain.ess, summary.is_sound & _is_reliable(plain.ess, *found)
