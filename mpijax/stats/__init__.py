@@ -9,6 +9,7 @@ from .derivation import DerivedStats, derived
 from .diagnostics import ess, rhat
 from .importance import ImportanceStats, importance_stats
 from .moments import Moments
+from .multistate import MBAR, MBARStats, mbar
 from .pareto import psis
 from .population import Population
 from .population_stats import PopulationStats
@@ -17,9 +18,11 @@ from .resampling import resample
 from .running import RunningChains
 
 __all__ = [
+    "MBAR",
     "ChainStats",
     "DerivedStats",
     "ImportanceStats",
+    "MBARStats",
     "Moments",
     "Population",
     "PopulationStats",
@@ -28,6 +31,7 @@ __all__ = [
     "derived",
     "ess",
     "importance_stats",
+    "mbar",
     "mcse",
     "psis",
     "quantile",
