@@ -1,10 +1,13 @@
 """Checks the samples of MBAR, and finds a first guess of the free energies, in one collective.
 
-The work from state j to state k is ``u[n, k] - u[n, j]`` for a sample n of state j. The densities
-of the forward work and of the negated reverse work cross at the difference of the free energies
-(Crooks, 1999). That difference therefore lies near the interval between the least forward work and
-the negated least reverse work. The guess is the middle of that interval. Unlike a mean, it is not
-affected by huge or infinite energies, nor by offsets of the states or of the samples.
+The work from state j to state k is ``u[n, k] - u[n, j]`` for a sample n of state j. Offsets of the
+samples cancel in it. The difference of two free energies lies between the mean forward work and the
+negated mean reverse work (the Gibbs-Bogoliubov bounds). The guess is the middle of those bounds,
+added up along the pairs of states whose bounds are closest.
+
+A few huge or infinite energies make the means useless. The least works then take their place: the
+densities of the forward work and of the negated reverse work cross at the difference of the free
+energies (Crooks, 1999), so that difference is never far outside the interval between their ends.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +22,8 @@ from .._summaries.records import Summary, Total
 from ..comm import CommLike
 from ._row_blocks import fold
 
-# The solution may lie outside the interval by about the logarithm of the number of samples.
+# The solution may lie outside the interval of the least works by about the logarithm of the number
+# of samples. Bounds that are further apart than this say less than that interval does.
 _MARGIN = 20.0
 
 
@@ -76,29 +80,42 @@ def spanning_tree(costs: Array, members: Array, differences: Array) -> tuple[Arr
 
 
 def _survey(carry: Any, block: tuple[Array, Array], mask: Array) -> Any:
-    """Adds a block to the counts, the least works, and the flag of invalid samples."""
-    (counts, least, is_invalid), u, state = carry, widened(block[0]), block[1]
+    """Adds a block to the counts, the total and the least works, and the flag of bad samples."""
+    (counts, total, least, is_invalid), u, state = carry, widened(block[0]), block[1]
     own = own_entries(u, state)
-    work = jnp.where(mask[:, None], u - own[:, None], jnp.inf)
+    work = u - own[:, None]
     is_possible = (state >= 0) & (state < len(counts)) & (own < jnp.inf) & (u > -jnp.inf).all(1)
+    row = jnp.where(mask, state, len(counts))  # An update beyond the last row is dropped.
     return (
-        counts.at[state].add(mask.astype(counts.dtype)),
-        least.at[state].min(work),
+        counts.at[row].add(1, mode="drop"),
+        total.at[row].add(work, mode="drop"),
+        least.at[row].min(work, mode="drop"),
         is_invalid | (mask & ~is_possible).any(),
     )
 
 
-def _guess(least: Array, is_sampled: Array, initial: Array) -> Array:
-    """Adds up the guessed differences along the pairs of states with the narrowest intervals."""
-    forward, reverse = least, -least.T
-    width = abs(forward - reverse)
-    one_sided = jnp.where(jnp.isfinite(forward), forward, jnp.nan_to_num(reverse, neginf=0))
-    middle = jnp.where(jnp.isfinite(width), forward / 2 + reverse / 2, one_sided)
-    # Follow the user's guess only as far as the samples allow, so that a bad one does little harm.
-    given, leeway = initial - initial[:, None], width / 2 + _MARGIN
-    given = jnp.clip(given, middle - leeway, middle + leeway)
-    differences = jnp.where(jnp.isfinite(given), given, middle)
-    guess = spanning_tree(width, is_sampled, differences)[0]
+def _interval(work: Array) -> tuple[Array, Array]:
+    """Returns the middle and the width of the interval from the negated reverse work to ``work``.
+
+    If one end is not finite, the other end serves as the middle.
+    """
+    width = abs(work + work.T)
+    one_end = jnp.where(jnp.isfinite(work), work, -work.T)
+    return jnp.where(jnp.isfinite(width), work / 2 - work.T / 2, one_end), width
+
+
+def _guess(mean: Array, least: Array, is_sampled: Array, initial: Array) -> Array:
+    """Returns the guess of the free energies, given the mean and the least work of each pair."""
+    (by_means, gap), (by_least, width) = _interval(mean), _interval(least)
+    has_bounds = gap < _MARGIN
+    costs = jnp.where(has_bounds, gap, _MARGIN + width)
+    given = initial - initial[:, None]
+    differences = jnp.where(jnp.isfinite(given), given, jnp.where(has_bounds, by_means, by_least))
+    # Follow a guess only as far as the samples allow, so that a bad one does little harm.
+    leeway = width / 2 + _MARGIN
+    differences = jnp.clip(differences, by_least - leeway, by_least + leeway)
+    differences = jnp.where(jnp.isfinite(differences), differences, 0)
+    guess = spanning_tree(costs, is_sampled, differences)[0]
     unsampled = jnp.min(jnp.where(is_sampled[:, None], guess[:, None] + least, jnp.inf), 0)
     guess = jnp.where(is_sampled, guess, unsampled)
     return jnp.where(jnp.isfinite(guess), guess, 0)
@@ -112,8 +129,10 @@ def start(u: Array, state: Array, initial: Array, tol: Array, remark: str, comm:
     """
     u, initial = lax.stop_gradient((u, initial))
     states = u.shape[1]
-    nothing = jnp.zeros(states, int), jnp.full((states, states), jnp.inf, initial.dtype), False
-    counts, least, is_invalid = fold(_survey, nothing, (u, state))
-    local = Total(counts), Least(least), Total(is_invalid.astype(int)), Least(initial)
-    counts, least, invalid, initial = merge("mbar", comm, local, remark, agreed=("tol", tol))
-    return Start(counts, _guess(least, counts > 0, initial), (invalid == 0) & counts.any())
+    zeros = jnp.zeros((states, states), initial.dtype)
+    nothing = jnp.zeros(states, int), zeros, zeros + jnp.inf, False
+    counts, total, least, is_invalid = fold(_survey, nothing, (u, state))
+    local = Total(counts), Total(total), Least(least), Total(is_invalid.astype(int)), Least(initial)
+    counts, total, least, invalid, initial = merge("mbar", comm, local, remark, agreed=("tol", tol))
+    guess = _guess(total / counts[:, None].astype(total.dtype), least, counts > 0, initial)
+    return Start(counts, guess, (invalid == 0) & counts.any())

@@ -91,7 +91,7 @@ def free_energy(
 def expectation(
     summary: Summary, u: Array, samples: Samples, values: PyTree, u_target: Array, comm: CommLike
 ) -> tuple[PyTree, PyTree, Array, Array]:
-    """Returns the means in the target, their errors, the weights' ESS, and whether to trust them."""
+    """Returns the target's means, their errors, the weights' ESS, and whether to trust them."""
     log_w = normalised(samples, u_target[..., None], comm)[0].ravel()
     values = jax.tree.map(lambda leaf: lax.collapse(widened(leaf), 0, u_target.ndim), values)
     plain = importance_stats(log_w, values, comm=comm)
