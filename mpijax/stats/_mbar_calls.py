@@ -112,8 +112,7 @@ def _mbar(
 
 @public(sharding=Rows(("samples", "u_target"), like="u_target"))
 def _log_weights(samples: Samples, u_target: Array, *, comm: CommLike) -> Array:
-    log_w, _, _ = targets.normalised(samples, _as_target(u_target, samples)[..., None], comm)
-    return lax.squeeze(log_w, [-1])
+    return targets.log_weights(samples, _as_target(u_target, samples), comm)
 
 
 @public(sharding=Rows(("u", "samples", "u_target")))

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._spmd.axes import ONE_RANK
-from ._mbar_solver import matmul, ridge, solve_hessian
+from ..comm import CommLike
+from ._mbar_solver import matmul, ridge, solve_hessian, sum_over_ranks
 from .chains import chain_stats
 
 # Consecutive draws are summed into at most this many bins. That keeps the variance of the series'
@@ -43,12 +44,13 @@ def grouped(terms: Array, state: Array, time: Array, states: int, bins: int) -> 
     return by_time.at[time].add(terms), by_state.at[state].add(terms)
 
 
-def centred(by_time: Array, by_state: Array, visits: Array) -> Array:
-    """Returns the sums in the time bins, as if each term were less the mean in its state.
+def centred(by_time: Array, by_state: Array, visits: Array) -> tuple[Array, Array]:
+    """Returns the time bins' sums of the terms less their states' means, and those means.
 
     ``visits`` has the number of samples for each bin and state.
     """
-    return by_time - matmul(visits, by_state / jnp.maximum(visits.sum(0), 1)[:, None])
+    means = by_state / jnp.maximum(visits.sum(0), 1)[:, None]
+    return by_time - matmul(visits, means), means
 
 
 def series_ess(series: Array) -> Array:
@@ -63,14 +65,33 @@ def low_frequencies(series: Array, ess: Array) -> Array:
     """Returns a matrix A such that AᵀA estimates the covariance of the sums of the columns.
 
     That covariance is the spectrum at frequency zero, and the estimate is the mean periodogram at
-    the lowest frequencies. It is positive semidefinite, and centring does not bias it. The mean of
-    m frequencies is divided by m - 1, which widens the error as Student's distribution requires.
+    the lowest frequencies. It is positive semidefinite, and centring does not bias it. The sum over
+    m frequencies is divided by m - 3/2. That widens a two-sigma interval as Student's distribution
+    with 2m degrees of freedom requires.
     """
     spectrum = jnp.fft.rfft(series, axis=0)[1 : 2 + len(series) // _ESS_PER_FREQUENCY]
     used = jnp.maximum(ess // _ESS_PER_FREQUENCY, 1)
     is_low = jnp.arange(len(spectrum))[:, None] < used
-    spectrum = jnp.where(is_low, spectrum, 0) * lax.rsqrt(jnp.maximum(used - 1, 1))
+    spectrum = jnp.where(is_low, spectrum, 0) * lax.rsqrt(jnp.maximum(used - 1.5, 1))
     return jnp.concatenate([spectrum.real, spectrum.imag])
+
+
+def chains_agree(totals: Array, series: Array, ess: Array, counts: Array, comm: CommLike) -> Array:
+    """Returns whether the chains differ no more than the fluctuations of ``series`` explain.
+
+    ``totals`` has the sums of the centred terms along each of this rank's chains, and ``series``
+    their sums over all chains. A chain that is stuck in a part of its state adds only a constant to
+    the series, so it shows only in the totals. The limit is four standard deviations of the ratio
+    of the two estimates of the variance.
+    """
+    totals, series = lax.stop_gradient((totals, series))
+    local = (totals**2).sum(0), jnp.asarray(len(totals), totals.dtype)
+    between, chains = sum_over_ranks(local, comm)
+    within = (low_frequencies(series, ess) ** 2).sum(0)
+    others = jnp.maximum(chains / (counts > 0).sum() - 1, 1)
+    limit = 1 + 4 * jnp.sqrt(2 / others + _ESS_PER_FREQUENCY / ess)
+    # The terms' absolute values add up to at most 1, which sets the scale of the rounding errors.
+    return between <= limit * within + (100 * jnp.finfo(totals.dtype).eps) ** 2
 
 
 def discounted(ess: Array, independent: Array, variance: Array) -> Array:

@@ -98,6 +98,20 @@ def _sum_weights(rows: Any, bins: int, mixture: Mixture, comm: CommLike) -> tupl
     return -least, sum_over_ranks(local, comm)
 
 
+def _chain_totals(
+    rows: Any, layout: tuple[int, ...], mixture: Mixture, unit: Array, means: Array
+) -> Array:
+    """Sums the weights less their states' means along each of this rank's chains."""
+    rows, mixture, means = lax.stop_gradient((rows, mixture, means))
+    chain = lax.broadcasted_iota(jnp.int32, layout, 0).ravel()
+
+    def add(totals: Array, block: Any, mask: Array) -> Array:
+        terms = jnp.exp(-unit - _costs(block, mask, mixture)) - means[block[1]]
+        return totals.at[block[3]].add(jnp.where(mask[:, None], terms, 0))
+
+    return fold(add, jnp.zeros((layout[0], len(unit)), unit.dtype), (*rows[:3], chain))
+
+
 def _from_first(x: Array) -> Array:
     """Subtracts the entry of the first state, along the last axis."""
     # A fused multiply-add could leave a rounding error in the first entry, so set that to zero.
@@ -165,14 +179,21 @@ def fit(
     rest = jnp.where(is_sampled, mixture.rest, reweighted)
     free_energies = (_from_first(whole) + _from_first(rest)) * validity
 
-    series, visits = (errors.centred(*in_time) / totals, in_time[2]) if bins else (None, None)
+    series = visits = None
+    if bins:
+        (series, means), visits = errors.centred(*in_time), in_time[2]
+        series /= totals
     covariance, independent, noise = _covariance(gram, counts, series, visits)
     covariance = jnp.where(jnp.diag(is_empty | is_empty[0]), jnp.inf, covariance)
     ess = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, gram.diagonal()))
-    has_weight = errors.discounted(ess, independent, covariance.diagonal()) >= errors.MIN_WEIGHT_ESS
-    is_sound = converged & _are_linked(covariance, is_sampled) & (has_weight | ~is_sampled).all()
+    suffices = errors.discounted(ess, independent, covariance.diagonal()) >= errors.MIN_WEIGHT_ESS
     if noise.ess is not None:
-        is_sound &= noise.ess >= errors.MIN_SERIES_ESS
+        suffices &= noise.ess >= errors.MIN_SERIES_ESS
+        # Shorter chains are unreliable anyway, and their totals could be as large as the energies.
+        if series is not None and bins >= errors.MIN_SERIES_ESS:
+            by_chain = _chain_totals(rows, layout, mixture, unit, means) / totals
+            suffices &= errors.chains_agree(by_chain, series, noise.ess, counts, comm)
+    is_sound = converged & _are_linked(covariance, is_sampled) & (suffices | ~is_sampled).all()
     summary = Summary(
         free_energies=free_energies,
         covariance=covariance,
@@ -181,7 +202,7 @@ def fit(
         ess=ess,
         iterations=iterations,
         converged=converged,
-        reliable=is_sound & has_weight.all(),
+        reliable=is_sound & suffices.all(),
         mixture=mixture,
         noise=noise,
         is_sound=is_sound,

@@ -65,7 +65,7 @@ class Mixture(NamedTuple):
 
 def without_infinite_tangents(u: Array) -> Array:
     """Gives infinite energies a tangent of zero. Their weight of zero would turn others to NaN."""
-    return jnp.where(u == jnp.inf, jnp.inf, u)
+    return lax.select(u == jnp.inf, lax.full_like(u, jnp.inf), u)
 
 
 def sum_over_ranks(local: Any, comm: CommLike) -> Any:

@@ -1,4 +1,8 @@
-"""Reweights the samples of an MBAR fit to a target state, which need not have been sampled."""
+"""Reweights the samples of an MBAR fit to a target state, which need not have been sampled.
+
+On a rank without samples, indexing would return constants, and the rank would miss the collectives
+of a derivative (see _primitive/anchors.py). Arrays of samples are therefore sliced with ``lax``.
+"""
 
 import functools
 import math
@@ -21,18 +25,22 @@ from ._row_blocks import sum_blocks
 from .importance import importance_stats
 
 
-def normalised(samples: Samples, energies: Array, comm: CommLike) -> tuple[Array, Array, Array]:
+def _normalised(samples: Samples, energies: Array, comm: CommLike) -> tuple[Array, Array, Array]:
     """Returns the normalised log weights in each target, and the logs of the weights' sums.
 
     ``energies`` has a last axis of targets. The logs of the sums come in two parts, of which the
     first may be large.
     """
-    energies = without_infinite_tangents(energies)
-    log_w = (samples.own[..., None] - energies) - samples.log_density[..., None]
-    log_w = jnp.where(log_w == jnp.inf, jnp.nan, log_w)
+    own, log_density = (lax.expand_dims(x, [-1]) for x in (samples.own, samples.log_density))
+    log_w = (own - without_infinite_tangents(energies)) - log_density
+    log_w = jnp.where(log_w < jnp.inf, log_w, jnp.nan)
     total = merge("mbar", comm, LogSum(log_w, None, tuple(range(samples.own.ndim))))
     log_sum = jnp.log(total.top + total.rest)
     return (log_w - total.shift) - log_sum, total.shift, log_sum
+
+
+def log_weights(samples: Samples, u_target: Array, comm: CommLike) -> Array:
+    return lax.squeeze(_normalised(samples, lax.expand_dims(u_target, [-1]), comm)[0], [-1])
 
 
 def _term_sums(bins: int, block: Any, mask: Array, mixture: Mixture) -> Any:
@@ -61,11 +69,17 @@ def _variances(
     variance = independent = squares + (b * x).sum(0)
     is_long = jnp.ones(h.shape[1], bool)
     if noise.visits is not None and noise.series is not None and noise.ess is not None:
-        influence = errors.centred(in_time[0], in_time[1], noise.visits) + matmul(noise.series, x)
+        series, means = errors.centred(in_time[0], in_time[1], noise.visits)
+        influence = series + matmul(noise.series, x)
         ess = jnp.minimum(errors.series_ess(influence), noise.ess)
         variance = (errors.low_frequencies(influence, ess) ** 2).sum(0)
         is_long = ess >= errors.MIN_SERIES_ESS
         variance = jnp.where(is_long, variance, jnp.maximum(variance, independent))
+        # In this unit, the absolute values of a column add up to at most 1.
+        unit = lax.rsqrt(lax.stop_gradient(squares * mixture.counts.sum()))
+        unit = jnp.where(jnp.isfinite(unit), unit, 1)
+        totals = (rows[2].reshape(*state.shape, h.shape[1]) - means[state]).sum(1)
+        is_long &= errors.chains_agree(totals * unit, series * unit, ess, mixture.counts, comm)
     return jnp.where(is_unbounded, jnp.inf, variance), independent, is_long
 
 
@@ -78,12 +92,14 @@ def free_energy(
     summary: Summary, u: Array, samples: Samples, u_target: Array, comm: CommLike
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the target's free energy, its error, the weights' ESS, and whether to trust them."""
-    pair = jnp.stack([widened(u[..., 0]), u_target], -1)
-    log_w, shift, log_sum = normalised(samples, pair, comm)
-    w = jnp.exp(lax.collapse(log_w, 0, samples.own.ndim))
+    pair = [lax.slice_in_dim(u, 0, 1, axis=-1), lax.expand_dims(u_target, [-1])]
+    dtype = jnp.promote_types(samples.own.dtype, u_target.dtype)
+    pair = [each.astype(dtype) for each in pair]
+    log_w, shift, log_sum = _normalised(samples, lax.concatenate(pair, u.ndim - 1), comm)
     mean = (shift[0] - shift[1]) + (log_sum[0] - log_sum[1])
-    ess = 1 / sum_over_ranks((w[:, 1] ** 2).sum(), comm)
-    found = _variances(summary, u, samples.state, w[:, 1:] - w[:, :1], comm)
+    in_first, in_target = lax.split(jnp.exp(lax.collapse(log_w, 0, u.ndim - 1)), [1, 1], 1)
+    ess = 1 / sum_over_ranks((in_target**2).sum(), comm)
+    found = _variances(summary, u, samples.state, in_target - in_first, comm)
     reliable = summary.is_sound & _is_reliable(jnp.minimum(ess, summary.ess[0]), *found)
     return mean, errors.root(found[0][0]), ess, reliable
 
@@ -92,7 +108,7 @@ def expectation(
     summary: Summary, u: Array, samples: Samples, values: PyTree, u_target: Array, comm: CommLike
 ) -> tuple[PyTree, PyTree, Array, Array]:
     """Returns the target's means, their errors, the weights' ESS, and whether to trust them."""
-    log_w = normalised(samples, u_target[..., None], comm)[0].ravel()
+    log_w = log_weights(samples, u_target, comm).ravel()
     values = jax.tree.map(lambda leaf: lax.collapse(widened(leaf), 0, u_target.ndim), values)
     plain = importance_stats(log_w, values, comm=comm)
     leaves, structure = jax.tree.flatten(values)

@@ -154,7 +154,7 @@ class MBAR:
 
         Communication:
             Collective: three allreduces, the largest of one number for each state. For chains, it
-            has up to 1,024 more.
+            has up to 1,024 more, and a fourth follows.
         """
         parts = self._summary, self._u, self._samples
         return MBARStats(*_free_energy(*parts, u_target, comm=self._chosen(comm)))
@@ -179,7 +179,7 @@ class MBAR:
 
         Communication:
             Collective: three allreduces, the largest of one number for each state and observable.
-            For chains, it has up to 1,024 more for each observable.
+            For chains, it has up to 1,024 more for each observable, and a fourth follows.
         """
         parts = self._summary, self._u, self._samples
         return MBARStats(*_expectation(*parts, values, u_target, comm=self._chosen(comm)))
@@ -246,7 +246,7 @@ def mbar(
 
     Communication:
         Collective: one allreduce of about states² numbers in each iteration, and three more in all.
-        For chains, the last has up to 2,048 more numbers for each state.
+        For chains, one of those has up to 2,048 more numbers for each state, and a fourth follows.
 
     Examples:
         On two ranks, each of which samples one of two harmonic wells, as rank 0 sees it. The exact
