@@ -55,9 +55,9 @@ def _as_states(state: Any, u: Array) -> Array:
 
 
 def _as_initial(initial: Any, states: int, dtype: Any) -> Array:
-    """Returns the user's guess of the free energies, or NaN if there is none."""
+    """Returns the user's guess of the free energies, or infinities if there is none."""
     if initial is None:
-        return jnp.full(states, jnp.nan, dtype)
+        return jnp.full(states, jnp.inf, dtype)
     initial = _as_real_array(initial, "initial")
     if initial.shape != (states,):
         raise ValueError(

@@ -89,7 +89,7 @@ def chains_agree(totals: Array, series: Array, ess: Array, counts: Array, comm: 
     between, chains = sum_over_ranks(local, comm)
     within = (low_frequencies(series, ess) ** 2).sum(0)
     others = jnp.maximum(chains / (counts > 0).sum() - 1, 1)
-    limit = 1 + 4 * jnp.sqrt(2 / others + _ESS_PER_FREQUENCY / ess)
+    limit = 1 + 4 * jnp.sqrt(2 / others + _ESS_PER_FREQUENCY / jnp.maximum(ess, 1))
     # The terms' absolute values add up to at most 1, which sets the scale of the rounding errors.
     return between <= limit * within + (100 * jnp.finfo(totals.dtype).eps) ** 2
 

@@ -137,7 +137,7 @@ def _newton(
         full = _length(old.step, counts)
         safe = jnp.maximum(jnp.log1p(full), 1)
         length = jnp.minimum(full, jnp.maximum(old.radius, safe))
-        trial = first._replace(rest=old.rest + old.step * jnp.where(full > 0, length / full, 0))
+        trial = first._replace(rest=old.rest + old.step * (length / jnp.where(full > 0, full, 1)))
         objective, products = sum_over_ranks(sum_blocks(_expansion, (u, state), trial), comm)
 
         gradient = products.sum(1) - counts

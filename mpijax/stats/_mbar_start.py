@@ -85,11 +85,10 @@ def _survey(carry: Any, block: tuple[Array, Array], mask: Array) -> Any:
     own = own_entries(u, state)
     work = u - own[:, None]
     is_possible = (state >= 0) & (state < len(counts)) & (own < jnp.inf) & (u > -jnp.inf).all(1)
-    row = jnp.where(mask, state, len(counts))  # An update beyond the last row is dropped.
     return (
-        counts.at[row].add(1, mode="drop"),
-        total.at[row].add(work, mode="drop"),
-        least.at[row].min(work, mode="drop"),
+        counts.at[state].add(mask.astype(counts.dtype)),
+        total.at[state].add(jnp.where(mask[:, None], work, 0)),
+        least.at[state].min(jnp.where(mask[:, None], work, jnp.inf)),
         is_invalid | (mask & ~is_possible).any(),
     )
 
@@ -99,9 +98,10 @@ def _interval(work: Array) -> tuple[Array, Array]:
 
     If one end is not finite, the other end serves as the middle.
     """
-    width = abs(work + work.T)
-    one_end = jnp.where(jnp.isfinite(work), work, -work.T)
-    return jnp.where(jnp.isfinite(width), work / 2 - work.T / 2, one_end), width
+    has_ends = jnp.isfinite(work) & jnp.isfinite(work.T)
+    work = jnp.where(jnp.isfinite(work), work, 0)
+    middle = jnp.where(has_ends, work / 2 - work.T / 2, work - work.T)
+    return middle, jnp.where(has_ends, abs(work + work.T), jnp.inf)
 
 
 def _guess(mean: Array, least: Array, is_sampled: Array, initial: Array) -> Array:
@@ -109,12 +109,13 @@ def _guess(mean: Array, least: Array, is_sampled: Array, initial: Array) -> Arra
     (by_means, gap), (by_least, width) = _interval(mean), _interval(least)
     has_bounds = gap < _MARGIN
     costs = jnp.where(has_bounds, gap, _MARGIN + width)
-    given = initial - initial[:, None]
-    differences = jnp.where(jnp.isfinite(given), given, jnp.where(has_bounds, by_means, by_least))
+    is_given = jnp.isfinite(initial)
+    initial = jnp.where(is_given, initial, 0)
+    differences = jnp.where(has_bounds, by_means, by_least)
+    differences = jnp.where(is_given & is_given[:, None], initial - initial[:, None], differences)
     # Follow a guess only as far as the samples allow, so that a bad one does little harm.
     leeway = width / 2 + _MARGIN
     differences = jnp.clip(differences, by_least - leeway, by_least + leeway)
-    differences = jnp.where(jnp.isfinite(differences), differences, 0)
     guess = spanning_tree(costs, is_sampled, differences)[0]
     unsampled = jnp.min(jnp.where(is_sampled[:, None], guess[:, None] + least, jnp.inf), 0)
     guess = jnp.where(is_sampled, guess, unsampled)
@@ -122,7 +123,7 @@ def _guess(mean: Array, least: Array, is_sampled: Array, initial: Array) -> Arra
 
 
 def start(u: Array, state: Array, initial: Array, tol: Array, remark: str, comm: CommLike) -> Start:
-    """Surveys the samples of all ranks. ``initial`` is NaN where the user has no guess.
+    """Surveys the samples of all ranks. ``initial`` is not finite where the user has no guess.
 
     The ranks compare ``tol`` and ``remark``. They take the minimum of their ``initial``, because
     they must all solve from the same point.
@@ -134,5 +135,5 @@ def start(u: Array, state: Array, initial: Array, tol: Array, remark: str, comm:
     counts, total, least, is_invalid = fold(_survey, nothing, (u, state))
     local = Total(counts), Total(total), Least(least), Total(is_invalid.astype(int)), Least(initial)
     counts, total, least, invalid, initial = merge("mbar", comm, local, remark, agreed=("tol", tol))
-    guess = _guess(total / counts[:, None].astype(total.dtype), least, counts > 0, initial)
-    return Start(counts, guess, (invalid == 0) & counts.any())
+    mean = total / jnp.maximum(counts, 1)[:, None].astype(total.dtype)
+    return Start(counts, _guess(mean, least, counts > 0, initial), (invalid == 0) & counts.any())

@@ -76,8 +76,7 @@ def _variances(
         is_long = ess >= errors.MIN_SERIES_ESS
         variance = jnp.where(is_long, variance, jnp.maximum(variance, independent))
         # In this unit, the absolute values of a column add up to at most 1.
-        unit = lax.rsqrt(lax.stop_gradient(squares * mixture.counts.sum()))
-        unit = jnp.where(jnp.isfinite(unit), unit, 1)
+        unit = lax.rsqrt(jnp.where(squares > 0, squares * mixture.counts.sum(), 1))
         totals = (rows[2].reshape(*state.shape, h.shape[1]) - means[state]).sum(1)
         is_long &= errors.chains_agree(totals * unit, series * unit, ess, mixture.counts, comm)
     return jnp.where(is_unbounded, jnp.inf, variance), independent, is_long

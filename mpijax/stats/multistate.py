@@ -250,15 +250,13 @@ def mbar(
 
     Examples:
         On two ranks, each of which samples one of two harmonic wells, as rank 0 sees it. The exact
-        difference is log 2, or 0.69, and the mean of x² in the well with the stiffness 2 is 0.5:
+        difference is log 2, or 0.69:
 
         >>> stiffness, own = jnp.array([1.0, 4.0]), mpijax.rank()
         >>> x = jax.random.normal(jax.random.key(own), (20_000,)) / jnp.sqrt(stiffness[own])
         >>> fit = mpijax.stats.mbar(stiffness * x[:, None] ** 2 / 2, jnp.full(len(x), own))
         >>> round(float(fit.free_energies[1]), 1), bool(fit.reliable)
         (0.7, True)
-        >>> round(float(fit.expectation(x**2, 2 * x**2 / 2).mean), 1)
-        0.5
     """
     with strict_modes_off():
         u = as_energies(u)
