@@ -54,6 +54,12 @@ def test_smc_finds_the_evidence():
     assert "unreliable" not in outcome.stdout
 
 
+def test_parallel_tempering_finds_the_exact_free_energies():
+    outcome = example("parallel_tempering.py")
+    assert "reliable: True" in outcome.stdout and last_number(outcome, "in error bars") < 3
+    assert max(map(float, re.findall(r"± (\S+)", outcome.stdout))) < 0.1
+
+
 def test_data_parallel_training_matches_one_process():
     outcome = example("data_parallel.py")
     first, last = map(float, re.match(r"loss (\S+) -> (\S+)", outcome.stdout).groups())
