@@ -15,7 +15,7 @@ from .._spmd.splits import Rows
 from .._summaries.samples import as_array, as_real
 from ..comm import CommLike
 from . import _mbar_targets as targets
-from ._mbar_fit import Samples, Summary, fit
+from ._mbar_fit import Samples, Solution, fit
 
 _DEFAULT_MAXITER = 500
 
@@ -101,7 +101,7 @@ def _like_rows_of_u(specs: Any) -> PartitionSpec:
 )
 def _mbar(
     u: Array, state: Array, initial: Any, tol: Any, maxiter: int | None, *, comm: CommLike
-) -> tuple[Summary, Samples]:
+) -> tuple[Solution, Samples]:
     state = _as_states(state, u)
     dtype = jnp.promote_types(float_dtype(u.dtype), jnp.float32)
     tol = math.sqrt(jnp.finfo(dtype).eps) if tol is None else tol
@@ -117,14 +117,20 @@ def _log_weights(samples: Samples, u_target: Array, *, comm: CommLike) -> Array:
 
 @public(sharding=Rows(("u", "samples", "u_target")))
 def _free_energy(
-    summary: Summary, u: Array, samples: Samples, u_target: Array, *, comm: CommLike
+    solution: Solution, u: Array, samples: Samples, u_target: Array, *, comm: CommLike
 ) -> Any:
-    return targets.free_energy(summary, u, samples, _as_target(u_target, samples), comm)
+    return targets.free_energy(solution, u, samples, _as_target(u_target, samples), comm)
 
 
 @public(sharding=Rows(("u", "samples", "values", "u_target")))
 def _expectation(
-    summary: Summary, u: Array, samples: Samples, values: PyTree, u_target: Array, *, comm: CommLike
+    solution: Solution,
+    u: Array,
+    samples: Samples,
+    values: PyTree,
+    u_target: Array,
+    *,
+    comm: CommLike,
 ) -> Any:
     values, u_target = _as_values(values, samples), _as_target(u_target, samples)
-    return targets.expectation(summary, u, samples, values, u_target, comm)
+    return targets.expectation(solution, u, samples, values, u_target, comm)

@@ -20,7 +20,7 @@ from ._row_blocks import fold, map_blocks, sum_blocks
 _MAX_VARIANCE = 0.1
 
 
-class Summary(NamedTuple):
+class Solution(NamedTuple):
     """The part of a fit that is the same on all ranks. ``MBAR`` describes the public fields.
 
     Attributes:
@@ -154,7 +154,7 @@ def _are_linked(covariance: Array, is_sampled: Array) -> Array:
 
 def fit(
     u: Array, state: Array, initial: Array, tol: Array, maxiter: int, comm: CommLike
-) -> tuple[Summary, Samples]:
+) -> tuple[Solution, Samples]:
     """Implements ``mbar``, for checked arguments. ``state`` has the shape of ``u[..., 0]``."""
     layout = state.shape
     time, bins = errors.time_bins(*layout) if len(layout) == 2 else (None, 0)
@@ -194,7 +194,7 @@ def fit(
             by_chain = _chain_totals(rows, layout, mixture, unit, means) / totals
             suffices &= errors.chains_agree(by_chain, series, noise.ess, counts, comm)
     is_sound = converged & _are_linked(covariance, is_sampled) & (suffices | ~is_sampled).all()
-    summary = Summary(
+    solution = Solution(
         free_energies=free_energies,
         covariance=covariance,
         overlap=gram * counts,
@@ -207,4 +207,4 @@ def fit(
         noise=noise,
         is_sound=is_sound,
     )
-    return summary, Samples(*(x.reshape(layout) for x in (state, own, log_density)))
+    return solution, Samples(*(x.reshape(layout) for x in (state, own, log_density)))

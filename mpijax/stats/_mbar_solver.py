@@ -97,17 +97,15 @@ def solve_hessian(products: Array, counts: Array, b: Array) -> Array:
     return (x + ridge(counts.dtype) * matmul(inverse, x)) * scale
 
 
-def _gradient(block: tuple[Array, Array], mask: Array, mixture: Mixture) -> Array:
-    """Returns a block's term in the gradient, without the constant counts."""
-    p, _ = mixture.probabilities(mixture.relative(*block)[0])
-    return jnp.where(mask[:, None], p, 0).sum(0)
-
-
 def _expansion(block: tuple[Array, Array], mask: Array, mixture: Mixture) -> tuple[Array, ...]:
-    """Returns a block's terms in the objective and in PᵀP, whose rows sum to ``P.sum(0)``."""
-    p, log_density = mixture.probabilities(mixture.relative(*block)[0])
-    objective = jnp.where(mask, log_density - mixture.rest.at[block[1]].get(mode="clip"), 0).sum()
-    return objective, local_gram(jnp.where(mask[:, None], p, 0), False)
+    """Returns a block's terms in the objective, in its gradient and in PᵀP."""
+    u, state = block
+    p, log_density = mixture.probabilities(mixture.relative(u, state)[0])
+    p = jnp.where(mask[:, None], p, 0)
+    objective = jnp.where(mask, log_density - mixture.rest.at[state].get(mode="clip"), 0).sum()
+    # Subtract the counts sample by sample. The sums then stay small, and keep a small overlap.
+    is_own = mask[:, None] & (state[:, None] == jnp.arange(p.shape[1]))
+    return objective, (p - is_own).sum(0), local_gram(p, False)
 
 
 class _Iterate(NamedTuple):
@@ -138,12 +136,14 @@ def _newton(
         safe = jnp.maximum(jnp.log1p(full), 1)
         length = jnp.minimum(full, jnp.maximum(old.radius, safe))
         trial = first._replace(rest=old.rest + old.step * (length / jnp.where(full > 0, full, 1)))
-        objective, products = sum_over_ranks(sum_blocks(_expansion, (u, state), trial), comm)
+        local = sum_blocks(_expansion, (u, state), trial)
+        objective, gradient, products = sum_over_ranks(local, comm)
 
-        gradient = products.sum(1) - counts
         step = -solve_hessian(products, counts, gradient[:, None])[:, 0]
-        noise = 4 * eps * (1 + jnp.where(counts > 0, abs(trial.log_factors()), 0).max())
-        converged = (_length(step, counts) <= tol) | (abs(gradient) <= noise * counts).all()
+        # Rounding perturbs the exponents, which the Hessian amplifies, and then each probability.
+        largest = jnp.where(counts > 0, abs(trial.log_factors()), 0).max()
+        noise = eps * (4 * (1 + largest) * (products.sum(1) - products.diagonal()) + counts)
+        converged = (_length(step, counts) <= tol) | (abs(gradient) <= noise).all()
         radius = jnp.maximum(old.radius, 2 * length)
         accepted = _Iterate(trial.rest, objective, step, radius, converged, old.iterations + 1)
         rejected = old._replace(radius=length / 4, iterations=old.iterations + 1)
@@ -182,9 +182,9 @@ def _solve_jvp(comm: CommLike, maxiter: int, primals: Any, tangents: Any) -> tup
         mixture = first._replace(rest=rest)
 
         def gradient(u: Array) -> Array:
-            return sum_over_ranks(sum_blocks(_gradient, (u, state), mixture), comm)
+            return sum_over_ranks(sum_blocks(_expansion, (u, state), mixture)[1], comm)
 
-        products = sum_over_ranks(sum_blocks(_expansion, (u, state), mixture)[1], comm)
+        products = sum_over_ranks(sum_blocks(_expansion, (u, state), mixture)[2], comm)
         change = tangent_of(gradient, u, tangents[0])
         dot = -solve_hessian(products, first.counts, change[:, None])[:, 0]
     return (rest, *flags), (dot, *map(no_tangent, flags))

@@ -19,7 +19,7 @@ from .._summaries.records import LogSum
 from ..comm import CommLike
 from . import _mbar_errors as errors
 from ._layout import per_row
-from ._mbar_fit import Samples, Summary
+from ._mbar_fit import Samples, Solution
 from ._mbar_solver import Mixture, matmul, sum_over_ranks, without_infinite_tangents
 from ._row_blocks import sum_blocks
 from .importance import importance_stats
@@ -53,14 +53,14 @@ def _term_sums(bins: int, block: Any, mask: Array, mixture: Mixture) -> Any:
 
 
 def _variances(
-    summary: Summary, u: Array, state: Array, h: Array, comm: CommLike
+    solution: Solution, u: Array, state: Array, h: Array, comm: CommLike
 ) -> tuple[Array, Array, Array]:
     """Returns the variance of the estimate that each column of the real terms ``h`` belongs to.
 
     It also returns the variances that independent samples would give, and whether the chains are
     long enough. _mbar_errors.py defines the terms.
     """
-    noise, mixture = summary.noise, summary.mixture
+    noise, mixture = solution.noise, solution.mixture
     time, bins = errors.time_bins(*state.shape) if state.ndim == 2 else (None, 0)
     rows = lax.collapse(u, 0, state.ndim), state.ravel(), h.astype(mixture.rest.dtype), time
     local = sum_blocks(functools.partial(_term_sums, bins), rows, mixture)
@@ -88,7 +88,7 @@ def _is_reliable(ess: Array, variance: Array, independent: Array, is_long: Array
 
 
 def free_energy(
-    summary: Summary, u: Array, samples: Samples, u_target: Array, comm: CommLike
+    solution: Solution, u: Array, samples: Samples, u_target: Array, comm: CommLike
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the target's free energy, its error, the weights' ESS, and whether to trust them."""
     pair = [lax.slice_in_dim(u, 0, 1, axis=-1), lax.expand_dims(u_target, [-1])]
@@ -98,13 +98,13 @@ def free_energy(
     mean = (shift[0] - shift[1]) + (log_sum[0] - log_sum[1])
     in_first, in_target = lax.split(jnp.exp(lax.collapse(log_w, 0, u.ndim - 1)), [1, 1], 1)
     ess = 1 / sum_over_ranks((in_target**2).sum(), comm)
-    found = _variances(summary, u, samples.state, in_target - in_first, comm)
-    reliable = summary.is_sound & _is_reliable(jnp.minimum(ess, summary.ess[0]), *found)
+    found = _variances(solution, u, samples.state, in_target - in_first, comm)
+    reliable = solution.is_sound & _is_reliable(jnp.minimum(ess, solution.ess[0]), *found)
     return mean, errors.root(found[0][0]), ess, reliable
 
 
 def expectation(
-    summary: Summary, u: Array, samples: Samples, values: PyTree, u_target: Array, comm: CommLike
+    solution: Solution, u: Array, samples: Samples, values: PyTree, u_target: Array, comm: CommLike
 ) -> tuple[PyTree, PyTree, Array, Array]:
     """Returns the target's means, their errors, the weights' ESS, and whether to trust them."""
     log_w = log_weights(samples, u_target, comm).ravel()
@@ -122,7 +122,7 @@ def expectation(
         return h.reshape(len(h), math.prod(h.shape[1:])).astype(log_w.dtype)
 
     columns = list(map(terms, leaves, jax.tree.leaves(plain.mean), units))
-    found = _variances(summary, u, samples.state, lax.concatenate(columns, 1), comm)
+    found = _variances(solution, u, samples.state, lax.concatenate(columns, 1), comm)
 
     def error(leaf: Array, variance: Array, unit: Array) -> Array:
         variance = variance.reshape(1 + jnp.iscomplexobj(leaf), *leaf.shape[1:]).sum(0)
@@ -130,4 +130,4 @@ def expectation(
 
     variances = lax.split(found[0], [part.shape[1] for part in columns])
     error_of_mean = jax.tree.unflatten(structure, map(error, leaves, variances, units))
-    return plain.mean, error_of_mean, plain.ess, summary.is_sound & _is_reliable(plain.ess, *found)
+    return plain.mean, error_of_mean, plain.ess, solution.is_sound & _is_reliable(plain.ess, *found)

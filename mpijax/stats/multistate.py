@@ -14,7 +14,7 @@ from .._spmd.global_arrays import local_mesh, local_unless_global
 from ..comm import Comm, CommLike, world
 from . import _printing
 from ._mbar_calls import _expectation, _free_energy, _log_weights, _mbar, as_energies
-from ._mbar_fit import Samples, Summary
+from ._mbar_fit import Samples, Solution
 
 
 def _suffix(reliable: Any) -> str:
@@ -54,7 +54,7 @@ class MBAR:
     rank's ``u``, without copying it, and three numbers for each of this rank's samples.
     """
 
-    _summary: Summary
+    _solution: Solution
     _u: Array
     _samples: Samples
     # This is the fit's `comm` argument, or NotImplemented if pickling has lost it.
@@ -63,7 +63,7 @@ class MBAR:
     @property
     def free_energies(self) -> Array:
         """The reduced free energy ``-log Z`` of each state, less that of the first state."""
-        return self._summary.free_energies
+        return self._solution.free_energies
 
     @property
     def covariance(self) -> Array:
@@ -72,37 +72,37 @@ class MBAR:
         The variance of ``f[j] - f[k]`` is ``C[j, j] + C[k, k] - 2 * C[j, k]``. The variance of a
         state that no overlap links to the first state is infinite.
         """
-        return self._summary.covariance
+        return self._solution.covariance
 
     @property
     def overlap(self) -> Array:
         """Entry (j, k) is the mean probability, in state j, that a sample came from state k."""
-        return self._summary.overlap
+        return self._solution.overlap
 
     @property
     def counts(self) -> Array:
         """The number of samples of each state, on all ranks."""
-        return self._summary.counts
+        return self._solution.counts
 
     @property
     def ess(self) -> Array:
         """Kish's effective sample size of the weights of all samples in each state."""
-        return self._summary.ess
+        return self._solution.ess
 
     @property
     def iterations(self) -> Array:
         """The number of iterations that the solver took."""
-        return self._summary.iterations
+        return self._solution.iterations
 
     @property
     def converged(self) -> Array:
         """Whether the solver reached ``tol``, or the limit that rounding sets."""
-        return self._summary.converged
+        return self._solution.converged
 
     @property
     def reliable(self) -> Array:
         """Whether the solver converged, and the overlap and the chains suffice for the errors."""
-        return self._summary.reliable
+        return self._solution.reliable
 
     def _chosen(self, comm: CommLike) -> CommLike:
         """Returns the communicator of a method's call, which by default is that of the fit."""
@@ -156,7 +156,7 @@ class MBAR:
             Collective: three allreduces, the largest of one number for each state. For chains, it
             has up to 1,024 more, and a fourth follows.
         """
-        parts = self._summary, self._u, self._samples
+        parts = self._solution, self._u, self._samples
         return MBARStats(*_free_energy(*parts, u_target, comm=self._chosen(comm)))
 
     def expectation(self, values: PyTree, u_target: Array, *, comm: CommLike = None) -> MBARStats:
@@ -181,14 +181,14 @@ class MBAR:
             Collective: three allreduces, the largest of one number for each state and observable.
             For chains, it has up to 1,024 more for each observable, and a fourth follows.
         """
-        parts = self._summary, self._u, self._samples
+        parts = self._solution, self._u, self._samples
         return MBARStats(*_expectation(*parts, values, u_target, comm=self._chosen(comm)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         comm = None if isinstance(self._comm, MESHES) else self._comm
         if isinstance(comm, Comm) and comm is not world():
             comm = NotImplemented
-        return MBAR, (self._summary, self._u, self._samples, comm)
+        return MBAR, (self._solution, self._u, self._samples, comm)
 
     def __repr__(self) -> str:
         if not _printing.printable(self.free_energies, self.covariance, self.reliable):
@@ -260,6 +260,6 @@ def mbar(
     """
     with strict_modes_off():
         u = as_energies(u)
-    summary, samples = _mbar(u, state, initial, tol, maxiter, comm=comm)
+    solution, samples = _mbar(u, state, initial, tol, maxiter, comm=comm)
     is_as_given = comm is None or isinstance(comm, MESHES)
-    return MBAR(summary, u, samples, comm if is_as_given else choose(comm))
+    return MBAR(solution, u, samples, comm if is_as_given else choose(comm))
