@@ -18,7 +18,7 @@ ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
-.PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-hosts soak on-gpu
+.PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
 .PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
@@ -128,7 +128,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 COLLECTIVES := allreduce max reduce scan bcast allgather alltoall reduce_scatter shift
-bench: bench-calls bench-sharded bench-sr
+bench: bench-calls bench-sharded bench-sr bench-mbar
 
 bench-calls: $(VENV)/with-examples $(VENV)/mpi4jax
 	$(ON_TWO_RANKS) --bind-to core python benchmarks/run.py $(ARGS)
@@ -139,6 +139,9 @@ bench-sharded: $(VENV)/with-netket
 bench-sr: $(VENV)/with-examples $(VENV)/with-netket
 	$(ON_TWO_RANKS) --bind-to core python benchmarks/least_squares.py
 	python benchmarks/vmc_step.py
+
+bench-mbar: $(VENV)/with-test
+	python benchmarks/mbar.py $(ARGS)
 
 bench-hosts: $(VENV)/with-examples $(VENV)/mpi4jax
 	python benchmarks/on_hosts.py --rounds 5 --only overlap halos \
