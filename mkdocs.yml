@@ -13,6 +13,7 @@ nav:
       - statistics.md
       - error-bars.md
       - smc.md
+      - mbar.md
       - solvers.md
       - least-squares.md
       - sharding.md
