@@ -37,6 +37,7 @@ def programs():
         "Population.next_step": (lambda x: stats.Population.of(x).next_step(x[:, 0]), 2),
         "quantile": (lambda x: stats.quantile(x, np.array([0.1, 0.5])), 2),
         "bulk ess": (stats.ess, 4),
+        "mbar": (lambda x: stats.mbar(x[:, :4], jnp.argmin(x[:, :4], 1)).covariance, 6),
         "norm": (linalg.norm, 1),
         "lstsq": (lambda x: linalg.lstsq(x, x[:, 0], damping=1.0, method="normal"), 4),
         "gram": (linalg.gram, 1),

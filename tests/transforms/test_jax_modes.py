@@ -70,6 +70,7 @@ def functions():
         ),
         "RunningChains": lambda x: stats.RunningChains.of(series(x), max_lag=2).stats(),
         "importance_stats": lambda x: stats.importance_stats(weights, x),
+        "mbar": lambda x: stats.mbar(x, counts).expectation(x, weights),
         "psis": lambda x: stats.psis(series(x).ravel(), max_tail=9),
         "resample": lambda x: stats.resample(key, weights, x),
         "Population": lambda x: (
