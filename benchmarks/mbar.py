@@ -1,10 +1,11 @@
-"""Times stats.mbar on two ranks against each of pymbar's solvers on the same two cores.
+"""Times stats.mbar on two ranks against pymbar's fastest solver on the same two cores.
 
     python benchmarks/mbar.py [--states K] [--samples N] [--seconds S]
 
 The states are harmonic wells along a line, in float64. mpijax's time includes the covariance and
 the overlap. pymbar's is that of its constructor, which computes neither. Each solver runs twice in
-a process of its own, and the second run counts, because the first one compiles.
+a process of its own, and the second run counts, because the first one compiles. pymbar's solvers
+first compete on a smaller problem, and only the fastest takes the whole one.
 """
 
 import argparse
@@ -32,8 +33,8 @@ SOLVERS: dict[str, Any] = {
     "L-BFGS-B": ({"method": "L-BFGS-B"},),
     "jax": "jax",
 }
-# A solver counts only if its free energies are this near ours. Their statistical error is 0.01.
-AGREEMENT = 1e-4
+# The trials have the number of samples divided by this.
+TRIAL_DIVISOR = 20
 
 
 def wells(states: int, samples: int, rank: int = 0, size: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -89,47 +90,58 @@ def run_pymbar(options: argparse.Namespace) -> None:
     report(lambda: pymbar.MBAR(u, counts, solver_protocol=protocol).f_k, 2, options.seconds)
 
 
-def pymbar_runs(cores: str, sizes: list[str], solver: str, seconds: float) -> list[Any]:
+def sizes(states: int, samples: int) -> list[str]:
+    return ["--states", str(states), "--samples", str(samples)]
+
+
+def pymbar_runs(cores: str, problem: list[str], solver: str, seconds: float) -> list[Any]:
     """Returns the reports of the runs that finished within ``seconds`` each."""
-    script = [sys.executable, __file__, *sizes, "--solver", solver, "--seconds", str(seconds)]
+    script = [sys.executable, __file__, *problem, "--solver", solver, "--seconds", str(seconds)]
     job = subprocess.run(["taskset", "--cpu-list", cores, *script], stdout=subprocess.PIPE)
     if job.returncode != -signal.SIGALRM:
         job.check_returncode()
     return [json.loads(line) for line in job.stdout.splitlines() if line.startswith(b"{")]
 
 
-def compare(options: argparse.Namespace) -> None:
-    sizes = ["--states", str(options.states), "--samples", str(options.samples)]
-    runs = sorted(reports(mpiexec(), __file__, *sizes, "--solver", "mpijax"), key=by_seconds)
-    first, ours = runs[-1], runs[1]  # Each of the two ranks reports a slow run and a fast run.
-    cores = ",".join(sorted({str(core) for run in runs for core in run["cores"]}))
-    memory = sum(run["peak_bytes"] for run in runs[:2])
-
-    print("| Solver | First run | Second run | Ratio | CPU time | Peak memory | Difference |")
-    print("|---|---|---|---|---|---|---|")
-    times = f"{duration(first['seconds'])} | {duration(ours['seconds'])}"
-    cpu = duration(sum(run["cpu_seconds"] for run in runs[:2]))
-    print(f"| `stats.mbar`, two ranks | {times} | 1× | {cpu} | {memory / 2**30:.1f} GiB | |")
-    limit, fastest = options.seconds, np.inf
+def fastest_solver(cores: str, problem: list[str], limit: float) -> str:
+    """Tries each of pymbar's solvers, and stops those that are far behind the fastest so far."""
+    seconds = {}
     for solver in SOLVERS:
-        if not (theirs := pymbar_runs(cores, sizes, solver, limit)):
-            print(f"| pymbar, {solver} | stopped after {duration(limit)} | | | | | |", flush=True)
-            continue
-        best = min(theirs, key=by_seconds)
-        second = duration(theirs[1]["seconds"]) if theirs[1:] else "stopped"
-        difference = np.abs(np.subtract(best["free_energies"], ours["free_energies"])).max()
-        print(
-            f"| pymbar, {solver} | {duration(theirs[0]['seconds'])} | "
-            f"{second} | {best['seconds'] / ours['seconds']:.1f}× | "
-            f"{duration(best['cpu_seconds'])} | {best['peak_bytes'] / 2**30:.1f} GiB | "
-            f"{difference:.0e} |",
-            flush=True,
-        )
-        if difference < AGREEMENT:
-            fastest = min(fastest, best["seconds"])
-            limit = min(limit, 1.25 * theirs[0]["seconds"] + 2)
-    if fastest < np.inf:
-        print(f"pymbar's fastest solver takes {fastest / ours['seconds']:.1f} times as long.")
+        if runs := pymbar_runs(cores, problem, solver, limit):
+            seconds[solver] = min(map(by_seconds, runs))
+            limit = min(limit, 2 * runs[0]["seconds"])
+        outcome = duration(seconds[solver]) if runs else f"stopped after {duration(limit)}"
+        print(f"Trial of pymbar's {solver}: {outcome}", flush=True)
+    return min(seconds, key=seconds.__getitem__)
+
+
+def print_row(name: str, first: Any, last: list[Any], baseline: float) -> None:
+    """Prints a row of the table. ``last`` has each process's report of its second run."""
+    seconds = max(map(by_seconds, last))
+    cpu, memory = (sum(run[key] for run in last) for key in ("cpu_seconds", "peak_bytes"))
+    print(
+        f"| {name} | {duration(first['seconds'])} | {duration(seconds)} | "
+        f"{seconds / baseline:.1f}× | {duration(cpu)} | {memory / 2**30:.1f} GiB |"
+    )
+
+
+def compare(options: argparse.Namespace) -> None:
+    problem = sizes(options.states, options.samples)
+    # Each of the two ranks reports a slow run, which compiles, and a fast run.
+    ours = sorted(reports(mpiexec(), __file__, *problem, "--solver", "mpijax"), key=by_seconds)
+    cores = ",".join(sorted({str(core) for run in ours for core in run["cores"]}))
+    trial = sizes(options.states, options.samples // TRIAL_DIVISOR)
+    solver = fastest_solver(cores, trial, options.seconds)
+    theirs = pymbar_runs(cores, problem, solver, options.seconds)
+    if len(theirs) < 2:
+        sys.exit(f"pymbar's {solver} was stopped; raise --seconds")
+
+    print("| Solver | First run | Second run | Ratio | CPU time | Peak memory |")
+    print("|---|---|---|---|---|---|")
+    print_row("`stats.mbar`, two ranks", ours[-1], ours[:2], ours[1]["seconds"])
+    print_row(f"pymbar, {solver}", theirs[0], theirs[1:], ours[1]["seconds"])
+    difference = np.subtract(theirs[1]["free_energies"], ours[0]["free_energies"])
+    print(f"The free energies differ by at most {np.abs(difference).max():.0e}.")
 
 
 def by_seconds(run: Any) -> float:
@@ -140,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--states", type=int, default=64)
     parser.add_argument("--samples", type=int, default=10**6)
-    parser.add_argument("--seconds", type=float, default=60, help="the limit of a run of pymbar")
+    parser.add_argument("--seconds", type=float, default=180, help="the limit of a run of pymbar")
     parser.add_argument("--solver", choices=["mpijax", *SOLVERS], help="run only this one, here")
     options = parser.parse_args()
     {None: compare, "mpijax": run_mpijax}.get(options.solver, run_pymbar)(options)
