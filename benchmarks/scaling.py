@@ -96,6 +96,12 @@ CASES: dict[str, Callable[[Array], Any]] = {
         lambda x: stats.quantile(x, np.linspace(0, 1, 100)).sum()
     ),
     "resample": lambda x: stats.resample(jax.random.key(0), x, x),
+    "Population": lambda x: stats.Population.of(x).reweight(x).resample(jax.random.key(0)).stats(),
+    "mbar": lambda x: (
+        stats.mbar(
+            (x[:, None] - np.array([0, 0.5])) ** 2 / 2, jax.numpy.zeros(len(x), int)
+        ).covariance
+    ),
 }
 
 

@@ -105,7 +105,8 @@ class Population:
             )
         rows = shapes[0][0]
         ancestors = sum_before(allgather(rows, comm=comm), comm) + jnp.arange(rows)
-        zeros = jnp.zeros(rows)
+        # Hide the constants from XLA, which would take many seconds to fold their cumulative sums.
+        zeros, ancestors = lax.optimization_barrier((jnp.zeros(rows), ancestors))
         population = Population(particles, zeros, ancestors, zeros, zeros, zeros)
         if not isinstance(comm, AxisComm):
             return population

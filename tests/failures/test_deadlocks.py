@@ -123,6 +123,7 @@ def a_request_against_a_collective(comm):
     mpijax.barrier(comm=comm)
 
 
+@pytest.mark.extended
 @on_ranks(shm(3) + mpi(3))
 @pytest.mark.parametrize("cycle", [a_ring_of_receives, a_request_against_a_collective])
 def test_a_cycle_through_a_message_warns_once_and_a_thread_can_end_it(cycle):
@@ -206,6 +207,7 @@ def test_a_rank_that_is_stopped_while_it_waits_is_no_deadlock(waits_for):
         assert mpijax.allreduce(1) == 2
 
 
+@pytest.mark.extended
 @on_ranks(shm(4))
 def test_a_slow_rank_is_no_deadlock():
     """Ranks 0 and 1 wait for each other and for rank 2, which waits for any rank: the slow one."""

@@ -21,6 +21,7 @@ def test_without_mpi_the_error_says_what_to_install(tmp_path):
     assert "pip install mpich" in outcome.stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("shm, route", [((1, 1), "shm"), ((0, 0), "mpi"), ((1, 0), "mpi")])
 def test_the_ranks_agree_on_a_transport(tmp_path, shm, route):
     script = f"""
@@ -35,6 +36,7 @@ def test_the_ranks_agree_on_a_transport(tmp_path, shm, route):
     run(2, [write_script(tmp_path, script, prelude="")]).succeeded()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
 def test_queued_work_finishes_before_mpi_does(tmp_path, ending):
     script = f"""

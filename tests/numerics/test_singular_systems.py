@@ -77,6 +77,7 @@ def test_a_derivative_has_its_own_budget():
     assert_close(slope, x)
 
 
+@pytest.mark.extended
 @on_ranks(shm(2))
 @SOLVERS
 def test_a_derivative_that_only_rounding_limits_is_kept(solver):

@@ -166,7 +166,7 @@ def test_errors_name_global_shapes_and_point_to_shard_map():
         (lambda: mpijax.grad(mpijax.sum, replicated=True)(x), "plain jax.grad"),
         (lambda: mpijax.sum(x, where=np.ones(3, bool)), r"samples' shape \(8, 2\)"),
         (lambda: mpijax.sum((x, "text")), r"x\[1\] is of type str"),
-        (lambda: mpijax.stats.importance_stats(x), r"log_w has shape \(8, 2\)"),
+        (lambda: mpijax.stats.importance_stats(x[..., None]), r"log_w has shape \(8, 2, 1\)"),
         (lambda: mpijax.stats.psis(x.ravel(), max_tail=9, r_eff=0), "r_eff must be positive"),
         (lambda: mpijax.linalg.vdot(x), "'y'"),
     ]:

@@ -49,6 +49,7 @@ def arviz():
     return arviz
 
 
+@extended
 @on_ranks(DEVICES, x64=True, limit=120)
 @PLACEMENTS
 def test_statistics_of_chains_are_arvizs(shape, explicit, spec):

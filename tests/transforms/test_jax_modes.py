@@ -120,6 +120,7 @@ def test_values(mode):
     check_all(run)
 
 
+@pytest.mark.extended
 @on_two
 def test_derivatives_can_be_traced_in_strict_modes():
     x, failures = jnp.ones((2, 2)), {}

@@ -134,6 +134,7 @@ def test_one_rank_alone_may_run_the_probes_of_a_sharded_program(tmp_path):
     run(2, ["-m", "mpijax_run", write_script(tmp_path, source, PRELUDE)], **QUICK).succeeded()
 
 
+@pytest.mark.extended
 def test_a_change_in_jax_costs_only_its_own_feature(tmp_path):
     source = """
         import os
