@@ -34,7 +34,7 @@ def with_error(value: Any, error: Any) -> str:
 
 def unless_reliable(reliable: Any) -> str:
     """Returns the warning that follows an error bar for which the data are too few."""
-    return "" if reliable else " (unreliable)"
+    return "" if np.all(reliable) else " (unreliable)"
 
 
 def each_entry(describe: Any, *fields: Any) -> str:
@@ -46,3 +46,8 @@ def each_entry(describe: Any, *fields: Any) -> str:
         separator=", ",
         formatter={"int": lambda i: describe(*(a.flat[i] for a in arrays))},
     )
+
+
+def with_errors(values: Any, errors: Any) -> str:
+    """Formats a pytree of arrays, with ``value ± error`` for each entry."""
+    return str(jax.tree.map(lambda *pair: each_entry(with_error, *pair), values, errors))

@@ -65,12 +65,7 @@ class ImportanceStats(NamedTuple):
         if not _printing.printable(*jax.tree.leaves(self)):
             return _printing.by_field(self)
         text = _printing.each_entry(describe, *self[:3], self.reliable)
-        if self.mean is None:
-            return text
-        means = jax.tree.map(
-            lambda *pair: _printing.each_entry(_printing.with_error, *pair), *self[3:]
-        )
-        return f"{text}, mean = {means}"
+        return text if self.mean is None else f"{text}, mean = {_printing.with_errors(*self[3:])}"
 
 
 def _error_of_mean(plain: SpreadResult, squared: SpreadResult, ess: Array) -> Array:

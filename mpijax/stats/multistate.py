@@ -17,10 +17,6 @@ from ._mbar_calls import _expectation, _free_energy, _log_weights, _mbar, as_ene
 from ._mbar_fit import Samples, Solution
 
 
-def _suffix(reliable: Any) -> str:
-    return "" if np.all(reliable) else " (unreliable)"
-
-
 class MBARStats(NamedTuple):
     """The result of ``MBAR.free_energy`` and of ``MBAR.expectation``.
 
@@ -39,10 +35,7 @@ class MBARStats(NamedTuple):
     def __repr__(self) -> str:
         if not _printing.printable(*jax.tree.leaves(self)):
             return _printing.by_field(self)
-        means = jax.tree.map(
-            lambda *pair: _printing.each_entry(_printing.with_error, *pair), *self[:2]
-        )
-        return f"{means}{_suffix(self.reliable)}"
+        return _printing.with_errors(*self[:2]) + _printing.unless_reliable(self.reliable)
 
 
 @jax.tree_util.register_dataclass
@@ -194,8 +187,8 @@ class MBAR:
         if not _printing.printable(self.free_energies, self.covariance, self.reliable):
             return f"MBAR(free_energies={self.free_energies!r}, covariance={self.covariance!r})"
         errors = np.sqrt(np.diagonal(np.asarray(self.covariance), 0, -2, -1))
-        text = _printing.each_entry(_printing.with_error, self.free_energies, errors)
-        return f"f = {text}{_suffix(self.reliable)}"
+        text = _printing.with_errors(self.free_energies, errors)
+        return f"f = {text}{_printing.unless_reliable(self.reliable)}"
 
 
 @local_unless_global

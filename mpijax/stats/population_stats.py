@@ -60,11 +60,8 @@ class PopulationStats(NamedTuple):
             return _printing.by_field(self)
         text = _printing.each_entry(describe, *self[:3], self.ancestors)
         if self.mean is not None:
-            means = jax.tree.map(
-                lambda *pair: _printing.each_entry(_printing.with_error, *pair), *self[3:5]
-            )
-            text += f", mean = {means}"
-        return text if jax.device_get(self.reliable).all() else f"{text} (unreliable)"
+            text += f", mean = {_printing.with_errors(*self[3:5])}"
+        return text + _printing.unless_reliable(jax.device_get(self.reliable))
 
 
 class _Largest(Summary):
