@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20...3.31)
 project(mpijax LANGUAGES CXX)
 
 option(MPIJAX_WERROR "Treat warnings as errors" OFF)
+option(MPIJAX_POSIX "On Linux, use only the POSIX interfaces that the build for macOS uses" OFF)
 set(MPIJAX_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -24,6 +25,7 @@ find_python_package(nanobind NANOBIND_DIR)
 find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_DIR}/cmake" NO_DEFAULT_PATH)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${MPIJAX_WERROR}>:-Werror>)
+add_compile_definitions($<$<BOOL:${MPIJAX_POSIX}>:MPIJAX_POSIX>)
 include_directories(csrc)
 
 # The core is all of the extension but its Python bindings.

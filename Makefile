@@ -70,11 +70,11 @@ build/shm_stress: $(NATIVE)
 	$(CXX) -std=c++20 -O1 -g1 -fsanitize=thread -Icsrc -o $@ tests/native/shm_stress.cc build/read_counter.o \
 	  $(addprefix -Xlinker --wrap=,memcpy $(addprefix __tsan_,read4 read8 atomic64_load atomic64_store)) \
 	  $(addprefix csrc/,shm/collectives.cc shm/mailboxes.cc shm/steps.cc) \
-	  $(addprefix csrc/,journal/mismatch.cc journal/names.cc reduce/kernel.cc)
+	  $(addprefix csrc/,journal/mismatch.cc journal/names.cc platform/linux.cc reduce/kernel.cc)
 
 # The background threads and the XLA bridge under TSan. UCX's memory hooks would bypass TSan's own,
 # and TSan crashes on the addresses that UCX's cross-memory transport passes to the kernel.
-TSAN_CORE := $(patsubst %,build/tsan/%.o,journal reduce mpi shm transport gpu health runtime xla_bridge)
+TSAN_CORE := $(patsubst %,build/tsan/%.o,platform journal reduce mpi shm transport gpu health runtime xla_bridge)
 TSAN_FLAGS := -std=c++20 -g1 -fsanitize=thread -Icsrc
 test-threads: $(TSAN_CORE) $(VENV)/built
 	env mpicxx $(TSAN_FLAGS) -o build/tsan/threads tests/native/threads.cc $(TSAN_CORE) -ldl

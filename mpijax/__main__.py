@@ -19,7 +19,7 @@ import numpy as np
 import mpijax
 
 from . import _native
-from ._platform import cuda, mpi
+from ._platform import cuda, mpi, system
 from ._platform.mpi import MPI
 from ._platform.placement import Placement
 from ._runtime.communicator import placements as _placements
@@ -92,7 +92,7 @@ def _warnings() -> Iterator[str]:
     """Yields each problem with the setup, together with its remedy."""
     if SIZE == 1:
         yield "only one rank is running; to check several, run `mpiexec -n 2 python -m mpijax`"
-    if _shares_cores(_placements):
+    if system.IS_LINUX and _shares_cores(_placements):  # macOS cannot bind a process to cores.
         yield (
             "ranks share cores, so their XLA thread pools compete; bind each rank to its own cores "
             "with `mpiexec --bind-to core` or `srun --cpu-bind=cores`"

@@ -32,7 +32,7 @@ from mpijax_run import launcher
 
 from . import _native
 from ._jax import patches
-from ._platform import mpi, placement, settings
+from ._platform import mpi, placement, settings, system
 from ._platform.mpi import MPI
 from ._platform.settings import Config, config
 from ._runtime import communicator, profiler, queue
@@ -281,9 +281,10 @@ class _WatchedExit(SystemExit):
 def _watch_sys_exit() -> None:
     """Replaces ``sys.exit`` with a function that raises ``_WatchedExit``.
 
-    Normally the C library reports the exit status, after Python has shut down. That is too late if
+    On Linux the C library reports the exit status, after Python has shut down. That is too late if
     this rank waits for the other ranks earlier, which happens when mpi4py finalizes MPI and when
-    ``jax.distributed`` shuts down. ``sys.exit`` is replaced only in those two cases.
+    ``jax.distributed`` shuts down. ``sys.exit`` is replaced only in those two cases, and on systems
+    whose C library does not report the status.
     """
 
     @functools.wraps(sys.exit)
@@ -300,7 +301,7 @@ def _watch_exit(finalize: bool, mpi4py_finalizes: bool) -> None:
     """Installs the exit hooks. The arguments are the results of ``mpi.start``."""
     _native.prepare_shutdown(finalize, mpi4py_finalizes)
     launcher.exit_callbacks.append(exit_with)
-    if mpi4py_finalizes or config.sharding:
+    if mpi4py_finalizes or config.sharding or not system.IS_LINUX:
         _watch_sys_exit()
     # _begin_shutdown must run before Python waits for threads, and only a private hook runs that
     # early. The pools of concurrent.futures use the same hook to wait for their workers. The

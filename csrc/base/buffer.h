@@ -1,8 +1,6 @@
 // Helpers for allocating, copying and describing raw host memory.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -11,6 +9,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "platform/system.h"
 
 namespace mpijax {
 
@@ -25,10 +24,7 @@ inline Buffer allocate(std::size_t bytes) {
                 " bytes; free some memory, or communicate smaller arrays");
   // Ask for huge pages for a large buffer. Such a buffer is freshly mapped, and with normal pages
   // its page faults would take longer than filling it.
-  if (constexpr std::size_t kHugePage = 2 << 20; bytes >= 8 * kHugePage) {
-    const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(buffer.get()) % kHugePage;
-    madvise(buffer.get() + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
+  if (bytes >= 16 << 20) platform::prefer_huge_pages(buffer.get(), bytes);
   return buffer;
 }
 

@@ -4,6 +4,7 @@
 #include "handlers/targets.h"
 #include "journal/profile.h"
 #include "mpi/api.h"
+#include "platform/system.h"
 #include "reduce/kernel.h"
 
 namespace mpijax::bindings {
@@ -51,6 +52,7 @@ void add_calls(nb::module_& m) {
   m.def("take_failed_call", &take_failed_call);
   m.def("ffi_version", &ffi_version);
   m.def("instruction_set", &instruction_set);
+  m.def("uses_linux_interfaces", &platform::uses_linux_interfaces);
   m.def("operator_names", [] {
     return std::vector<std::string>(std::begin(kOperatorNames), std::end(kOperatorNames));
   });

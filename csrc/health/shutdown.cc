@@ -2,7 +2,6 @@
 #include "health/shutdown.h"
 
 #include <signal.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -19,6 +18,7 @@
 #include "journal/names.h"
 #include "mpi/background.h"
 #include "mpi/pending.h"
+#include "platform/system.h"
 
 namespace mpijax::shutdown {
 namespace {
@@ -139,13 +139,18 @@ void finish() {
   _exit(status);
 }
 
-void at_exit(int status, void*) {
-  if (is_forked_child()) exit_forked_child(status);
+// Where the system does not reveal the exit status, only the failures that Python has reported are
+// known.
+void at_exit(std::optional<int> status) {
+  if (is_forked_child()) {
+    // If the status is not known, let exit() continue, because ending here would lose the status.
+    if (status || state.status != 0) exit_forked_child(status.value_or(state.status));
+    return;
+  }
   // If Python is still running, a library has called exit(). The launcher then ends the job.
   if (!state.python_has_ended) return;
-  status &= 0xff;
-  if (status != 0 && state.may_abort && mpi_is_running())
-    fail(status, text("exited with status ", status));
+  if (status.value_or(0) != 0 && state.may_abort && mpi_is_running())
+    fail(*status, text("exited with status ", *status));
   finish();
   if (state.finalize && mpi_is_running()) mpi::Finalize.unchecked();
 }
@@ -156,7 +161,7 @@ void prepare(bool finalize, bool mpi4py_finalizes) {
   state.pid = getpid();
   state.finalize = finalize;
   state.mpi4py_finalizes = mpi4py_finalizes;
-  on_exit(at_exit, nullptr);
+  platform::call_at_exit(at_exit);
 }
 
 void join(mpi::Handle comm, bool all_ranks_are_local) {

@@ -13,6 +13,8 @@
 
 #include "health/growing_map.h"
 #include "mpi/api.h"
+#include "platform/processor.h"
+#include "platform/system.h"
 #include "shm/segment.h"
 
 namespace mpijax::status_table {
@@ -51,7 +53,7 @@ struct CommStateSlot {
 };
 
 // Everything that one rank publishes.
-struct alignas(4096) RankEntry {
+struct RankEntry {
   std::atomic<Stage> stage;
   std::atomic<int> status;  // The exit status of the rank's failure, or 0.
   GrowingMap<SequenceSlot> sequence_numbers;
@@ -60,9 +62,9 @@ struct alignas(4096) RankEntry {
   char reason[2048];
   // These two fields are used only in the entry of local rank 0. `added_bytes` is the size of the
   // memory that the ranks have appended to the table's file.
-  alignas(128) std::atomic<std::uint64_t> update_count;
+  alignas(platform::kLargestCacheLine) std::atomic<std::uint64_t> update_count;
   std::atomic<std::size_t> added_bytes;
-  alignas(128) std::byte deadlock_state[kDeadlockStateBytes];
+  alignas(platform::kLargestCacheLine) std::byte deadlock_state[kDeadlockStateBytes];
 
   Report report(Query query) {
     const SequenceSlot* const counter = sequence_numbers.find(query.sequence_key);
@@ -93,9 +95,8 @@ struct Table {
   void* append(std::size_t bytes) const {
     const std::size_t offset =
         world_ranks.size() * sizeof(RankEntry) + entry(0).added_bytes.fetch_add(bytes);
-    const bool has_room = offset + bytes <= memory.size() &&
-                          posix_fallocate(segment->file(), static_cast<off_t>(offset),
-                                          static_cast<off_t>(bytes)) == 0;
+    const bool has_room =
+        offset + bytes <= memory.size() && platform::reserve(segment->file(), offset, bytes);
     return has_room ? &memory[offset] : nullptr;
   }
 };

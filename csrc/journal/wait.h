@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "base/settings.h"
+#include "platform/processor.h"
 
 namespace mpijax {
 
@@ -83,12 +84,7 @@ class Wait {
   void plain_pause() {
     if (spins_ == 0) return back_off();
     --spins_;
-    if (reason_ != kForMemory) return;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
+    if (reason_ == kForMemory) platform::spin_hint();
   }
 
   // Pauses, and adds the idle time to `time_idle`.

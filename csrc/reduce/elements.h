@@ -157,9 +157,11 @@ struct Extreme {
     // operand that contains a NaN wins.
     const bool by_sign =
         (key(a.re) == key(b.re)) ? beats(key(a.im), key(b.im)) : beats(key(a.re), key(b.re));
-    const bool by_value = beats(a.re, b.re) | ((a.re == b.re) & beats(a.im, b.im));
-    const bool wins = by_value | ((a.re == b.re) & (a.im == b.im) & by_sign);
-    const bool first = std::isunordered(a.re, a.im) | (!std::isunordered(b.re, b.im) & wins);
+    const bool by_real = beats(a.re, b.re), by_imaginary = beats(a.im, b.im);
+    const bool a_has_nan = std::isunordered(a.re, a.im), b_has_nan = std::isunordered(b.re, b.im);
+    // The operators are bitwise, because branches would keep the loop from being vectorised.
+    const bool wins = by_real | ((a.re == b.re) & (by_imaginary | ((a.im == b.im) & by_sign)));
+    const bool first = a_has_nan | (!b_has_nan & wins);
     return {first ? a.re : b.re, first ? a.im : b.im};
   }
 };

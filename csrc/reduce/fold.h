@@ -12,12 +12,6 @@
 #define MPIJAX_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-// Compile AVX2 and AVX-512 variants on x86-64, except under AddressSanitizer. There the variants
-// would triple the build time and only check the same code again.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
-#define MPIJAX_ISA_VARIANTS
-#endif
-
 namespace mpijax {
 
 // Implements the functions of a Kernel (see kernel.h) for one format and one operator from
@@ -72,42 +66,6 @@ struct Loops {
     for (std::size_t i = 0; i < count; ++i) {
       static_cast<Stored*>(out)[i] = result(static_cast<const Wide*>(partials)[i], n);
     }
-  }
-};
-
-enum class Isa { kBaseline, kAvx2, kAvx512 };
-
-// Returns the widest instruction set that this build and this processor both support.
-inline Isa best_isa() {
-#ifdef MPIJAX_ISA_VARIANTS
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return Isa::kAvx512;
-  if (__builtin_cpu_supports("avx2")) return Isa::kAvx2;
-#endif
-  return Isa::kBaseline;
-}
-
-// Compiles kLoop once for each instruction set; best() returns the variant for this processor.
-// `flatten` inlines everything that the loop calls into each variant, so no function that the
-// variants share is compiled with instructions that the processor may lack.
-template <auto kLoop>
-struct IsaVariants;
-
-template <class... Args, void (*kLoop)(Args...)>
-struct IsaVariants<kLoop> {
-  [[gnu::flatten]] static void baseline(Args... args) { kLoop(args...); }
-#ifdef MPIJAX_ISA_VARIANTS
-  [[gnu::flatten, gnu::target("avx2")]] static void avx2(Args... args) { kLoop(args...); }
-  [[gnu::flatten, gnu::target("avx512bw,avx512vl")]] static void avx512(Args... args) {
-    kLoop(args...);
-  }
-#endif
-
-  static auto best() {
-#ifdef MPIJAX_ISA_VARIANTS
-    if (best_isa() == Isa::kAvx512) return &avx512;
-    if (best_isa() == Isa::kAvx2) return &avx2;
-#endif
-    return &baseline;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <iterator>
 
+#include "platform/processor.h"
 #include "reduce/elements.h"
 #include "reduce/fold.h"
 #include "reduce/summaries.h"
@@ -12,6 +13,7 @@ namespace {
 
 using enum Operator;
 using enum Element;
+using platform::IsaVariants;
 
 // Owns the kernels. Several entries may point to one kernel: a complex sum, for example, uses the
 // kernel of the real sum.
@@ -35,10 +37,9 @@ class Table {
       at(kOr, element) = at(kOr, kUint8);
     }
     add_summaries<float, double>(kFloat32);
-    add_summaries<double, double, long double>(kFloat64);
+    add_summaries<double, double>(kFloat64);
     add_summaries<std::complex<float>, std::complex<double>>(kComplex64);
-    add_summaries<std::complex<double>, std::complex<double>, std::complex<long double>>(
-        kComplex128);
+    add_summaries<std::complex<double>, std::complex<double>>(kComplex128);
     add_scalar<Record<std::uint32_t, std::uint32_t, 2>, MergeCounts>(kCount, kUint32);
     add_scalar<Record<std::uint32_t, std::uint32_t, 4>, MergeCounts>(kBoundedCount, kUint32)
         .symmetric = false;
@@ -130,13 +131,12 @@ class Table {
     add_scalar<Format, LogAddExp>(kLogAddExp, element).symmetric = false;
   }
 
-  // Adds the merges of statistics for element type T. `Wide` must have enough range for the square
-  // of any T.
-  template <class T, class Double, class Wide = Double>
+  // Adds the merges of statistics for element type T. `Double` is T in double precision.
+  template <class T, class Double>
   void add_summaries(Element element) {
     add_scalar<Record<T, Double, 3>, MergeLogSums>(kLogSum, element).symmetric = false;
     add_scalar<Record<T, Double, 2>, MergeScaledSums>(kScaledSum, element).symmetric = false;
-    add_scalar<MomentsRecord<T, Wide>, MergeMoments>(kMoments, element).symmetric = false;
+    add_scalar<MomentsRecord<T, Double>, MergeMoments>(kMoments, element).symmetric = false;
   }
 
   Kernel kernels_[kOperators][kElements];
@@ -151,9 +151,6 @@ const Kernel* find_kernel(Operator op, Element element) {
   return table.at(op, element);
 }
 
-std::string_view instruction_set() {
-  constexpr std::string_view kNames[] = {"baseline", "AVX2", "AVX-512"};
-  return kNames[static_cast<int>(best_isa())];
-}
+std::string_view instruction_set() { return platform::name_of(platform::best_isa()); }
 
 }  // namespace mpijax

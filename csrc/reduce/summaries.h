@@ -1,6 +1,6 @@
 // The records that summarise a rank's samples, and the operators that merge two records. Python
 // builds the records along the last axis of an array (see mpijax/_summaries/). Floating-point
-// records are merged in double precision or better.
+// records are merged in double precision.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,8 @@
 #include <complex>
 #include <cstdint>
 #include <limits>
+
+#include "reduce/scaled.h"
 
 namespace mpijax {
 
@@ -78,15 +80,6 @@ struct MergeLogSums {
   }
 };
 
-// Returns value * 2^exponent. The exponent is an integer, but has type T because it is a field of a
-// record.
-template <class T>
-T scaled(T value, T exponent) {
-  using Real = decltype(std::real(value));
-  if (exponent == T{}) return value;
-  return value * std::ldexp(Real{1}, static_cast<int>(std::real(exponent)));
-}
-
 // Adds two records (exponent, value), each of which represents value * 2^exponent. The result has
 // the larger exponent, whatever the values are.
 struct MergeScaledSums {
@@ -95,84 +88,108 @@ struct MergeScaledSums {
     if (std::real(b[0]) > std::real(a[0])) std::swap(a, b);
     // Clamp the difference of the exponents, so that the scale factor does not underflow to zero
     // and turn an infinite value into NaN.
-    b[0] = std::max<double>(std::real(b[0] - a[0]), std::numeric_limits<double>::min_exponent);
-    return {a[0], a[1] + scaled(b[1], b[0])};
+    const double difference =
+        std::max<double>(std::real(b[0] - a[0]), std::numeric_limits<double>::min_exponent);
+    return {a[0], a[1] + b[1] * std::ldexp(1.0, static_cast<int>(difference))};
   }
 };
 
-// The format of the records of MergeMoments. The six fields are followed in memory by binary
-// exponents for the weight and for the second moment, because those two values may lie outside the
-// range of T.
+// A weighted mean and covariance. T is a double or a complex double.
+template <class T>
+struct Moments {
+  double weight_shift;  // The weight is in units of exp(weight_shift).
+  double value_shift;   // The values x and y are in units of exp(value_shift).
+  Scaled<double> weight;
+  T mean_x, mean_y;
+  Scaled<T> covariance;  // The mean of (x - mean_x) * conj(y - mean_y).
+};
+
+// The format in which Moments<WideT> is stored as eight fields of type T. The weight and the
+// covariance may lie outside the range of T. Their mantissas are therefore stored in their places,
+// and their binary exponents in the last two fields.
 template <class T, class WideT>
 struct MomentsRecord {
   using Stored = std::array<T, 8>;
-  using Wide = std::array<WideT, 6>;
+  using Wide = Moments<WideT>;
 
   static Wide load(const Stored& r) {
-    return {r[0], r[1], scaled<WideT>(r[2], r[6]), r[3], r[4], scaled<WideT>(r[5], r[7])};
+    const auto exponent = [&](int field) { return static_cast<int>(std::real(r[field])); };
+    return {std::real(r[0]),
+            std::real(r[1]),
+            Scaled<double>(std::real(r[2]), exponent(6)),
+            r[3],
+            r[4],
+            Scaled<WideT>(r[5], exponent(7))};
   }
 
-  static Stored store(const Wide& r) {
-    const WideT weight = exponent_of(r[2]), moment = exponent_of(r[5]);
-    return {T(r[0]),   T(r[1]),  T(scaled(r[2], -weight)),
-            T(r[3]),   T(r[4]),  T(scaled(r[5], -moment)),
-            T(weight), T(moment)};
-  }
-
-  static WideT exponent_of(WideT value) {
-    const auto size = std::abs(std::real(value)) + std::abs(std::imag(value));
-    return static_cast<decltype(size)>(std::isnormal(size) ? std::ilogb(size) : 0);
+  static Stored store(const Wide& m) {
+    return {T(m.weight_shift),
+            T(m.value_shift),
+            T(m.weight.mantissa()),
+            T(m.mean_x),
+            T(m.mean_y),
+            T(m.covariance.mantissa()),
+            T(m.weight.exponent()),
+            T(m.covariance.exponent())};
   }
 };
 
-// Merges weighted means and covariances. The fields of a record are:
-// - [0] the weight shift: the weight is in units of exp(weight shift);
-// - [1] the value shift: x and y are in units of exp(value shift);
-// - [2] the total weight;
-// - [3] and [4] the means of x and of y;
-// - [5] the mean of (x - mean of x) * conj(y - mean of y).
+// Merges the moments of two sets of samples.
 struct MergeMoments {
-  template <class T>
-  static T conjugate(T value) {
-    return value;
-  }
-  template <class T>
-  static std::complex<T> conjugate(std::complex<T> value) {
-    return std::conj(value);
+  using Real = Scaled<double>;
+
+  static Real conjugate(Real value) { return value; }
+  static auto conjugate(Scaled<std::complex<double>> value) {
+    return Scaled(std::conj(value.mantissa()), value.exponent());
   }
 
-  // Returns the same record, rescaled to the given shifts.
-  template <class R, class Real>
-  static R in_units(const R& r, Real weight_shift, Real value_shift) {
-    const Real weight = rescale(std::real(r[0]), weight_shift);
-    const Real value = rescale(std::real(r[1]), value_shift);
-    return {weight_shift, value_shift,  r[2] * weight,
-            r[3] * value, r[4] * value, r[5] * value * value};
+  // Returns the same moments, rescaled to the given shifts.
+  template <class T>
+  static Moments<T> in_units(const Moments<T>& m, double weight_shift, double value_shift) {
+    if (m.weight_shift == weight_shift && m.value_shift == value_shift) return m;
+    const double factor = rescale(m.value_shift, value_shift);
+    return {weight_shift,
+            value_shift,
+            m.weight * Real(rescale(m.weight_shift, weight_shift)),
+            m.mean_x * factor,
+            m.mean_y * factor,
+            m.covariance * Real(factor) * Real(factor)};
   }
 
-  template <class R>
-  static R apply(R a, R b) {
-    using Real = decltype(std::real(a[0]));
-    if (a[2] == Real{0}) std::swap(a, b);
-    if (b[2] == Real{0}) {
+  template <class T>
+  static bool is_finite(T value) {
+    return std::isfinite(std::real(value)) && std::isfinite(std::imag(value));
+  }
+
+  template <class T>
+  static Moments<T> apply(Moments<T> a, Moments<T> b) {
+    if (a.weight.mantissa() == 0) std::swap(a, b);
+    if (b.weight.mantissa() == 0) {
       // Propagate NaN even from a record of zero weight, as the local computation on a rank does.
-      for (int i : {3, 4, 5}) a[i] += Real{0} * b[i];
+      a.mean_x += 0.0 * b.mean_x;
+      a.mean_y += 0.0 * b.mean_y;
+      a.covariance = a.covariance + b.covariance * Real(0);
       return a;
     }
-    const Real weight_shift = std::max(std::real(a[0]), std::real(b[0]));
-    const Real value_shift = std::max(std::real(a[1]), std::real(b[1]));
+    const double weight_shift = std::max(a.weight_shift, b.weight_shift);
+    const double value_shift = std::max(a.value_shift, b.value_shift);
     a = in_units(a, weight_shift, value_shift);
     b = in_units(b, weight_shift, value_shift);
-    // Update the record with the larger weight, so that the correction to its means is small.
-    if (std::real(b[2]) > std::real(a[2])) std::swap(a, b);
-    const Real weight = std::real(a[2]) + std::real(b[2]);
-    const Real share = std::real(b[2]) / weight;
-    const auto step = [share](auto from, auto to) {
-      const bool finite = std::isfinite(std::real(from)) && std::isfinite(std::imag(from));
-      return finite ? from + share * (to - from) : from + to;
-    };
-    const auto between = share * (1 - share) * (b[3] - a[3]) * conjugate(b[4] - a[4]);
-    return {a[0], a[1], weight, step(a[3], b[3]), step(a[4], b[4]), step(a[5], b[5]) + between};
+    // Update the record with the larger weight, so that the corrections are small.
+    if ((b.weight - a.weight).mantissa() > 0) std::swap(a, b);
+    const Real weight = a.weight + b.weight, share = b.weight / weight;
+    const Scaled<T> dx = Scaled(b.mean_x) - Scaled(a.mean_x);
+    const Scaled<T> dy = Scaled(b.mean_y) - Scaled(a.mean_y);
+    // An infinite value is added to instead, because a step away from it would give NaN.
+    const Scaled<T> within = is_finite(a.covariance.mantissa())
+                                 ? a.covariance + (b.covariance - a.covariance) * share
+                                 : a.covariance + b.covariance;
+    return {a.weight_shift,
+            a.value_shift,
+            weight,
+            a.mean_x + (is_finite(a.mean_x) ? (dx * share).value() : b.mean_x),
+            a.mean_y + (is_finite(a.mean_y) ? (dy * share).value() : b.mean_y),
+            within + dx * (share * (Real(1) - share)) * conjugate(dy)};
   }
 };
 

@@ -1,8 +1,6 @@
 // Implements the progress thread, which adapts its polling rate to whether data is moving.
 #include "runtime/progress.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
@@ -14,6 +12,7 @@
 #include "journal/names.h"
 #include "mpi/api.h"
 #include "mpi/background.h"
+#include "platform/system.h"
 
 namespace mpijax::progress {
 namespace {
@@ -38,7 +37,7 @@ std::chrono::microseconds sleep_time = kMinSleep;
 class Thread {
  public:
   void run() {
-    pthread_setname_np(pthread_self(), "mpijax-progress");
+    platform::name_this_thread("mpijax-progress");
     for (std::unique_lock lock(mutex);;) {
       is_asleep = true;
       task_added.wait(lock, [] { return !tasks.empty(); });

@@ -49,7 +49,8 @@ void Collectives::run(const Collective& c) {
         // On a large node, choose the algorithm that reads less. With shards, a rank reads at least
         // one cache line from every rank. With levels, a rank reads the whole batch from kRadix
         // ranks.
-        if (size > Steps::kFlatSize && (c.kind == Kind::kScan || bytes * kRadix <= 64 * size))
+        if (size > Steps::kFlatSize &&
+            (c.kind == Kind::kScan || bytes * kRadix <= platform::kSmallestCacheLine * size))
           return reduce_in_levels(c, bytes);
         const bool direct = size == 2 || c.kind == Kind::kScan ||
                             (size <= Steps::kFlatSize && bytes * size <= kDirectBytes);
@@ -72,7 +73,8 @@ void Collectives::for_each_batch(const Collective& c, std::size_t capacity, Redu
   for (const Leaf& leaf : c.leaves) {
     for (std::size_t start = 0; start < leaf.row_bytes;) {
       std::size_t bytes = leaf.row_bytes - start;
-      const std::size_t offset = std::min(round_up(used, bytes < 256 ? 8 : 64), capacity);
+      const std::size_t alignment = bytes < 256 ? 8 : platform::kSmallestCacheLine;
+      const std::size_t offset = std::min(round_up(used, alignment), capacity);
       const bool full = bytes > capacity - offset;
       if (full) bytes = (capacity - offset) / leaf.kernel->width * leaf.kernel->width;
       if (bytes != 0) {
@@ -94,7 +96,8 @@ void Collectives::for_each_batch(const Collective& c, std::size_t capacity, Redu
 // each chunk in the shard of `rank`.
 template <class Visit>
 void Collectives::for_each_chunk_in_shard(int rank, std::size_t batch_bytes, Visit visit) const {
-  const std::size_t shard = round_up((batch_bytes + steps_.size() - 1) / steps_.size(), 64);
+  const std::size_t shard =
+      round_up((batch_bytes + steps_.size() - 1) / steps_.size(), platform::kLargestCacheLine);
   const std::size_t low = rank * shard, high = low + shard;
   auto chunk = std::partition_point(batch_.begin(), batch_.end(),
                                     [&](const Chunk& r) { return r.offset + r.bytes <= low; });

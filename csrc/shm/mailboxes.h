@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "platform/processor.h"
 
 namespace mpijax::shm {
 
@@ -29,20 +30,20 @@ struct Message {
 class Mailboxes {
   static constexpr std::size_t kSlots = 4, kPieceBytes = 64 << 10;
 
-  struct alignas(64) Slot {
+  struct Slot {
     // The reader, and the sequence number of the piece among those for that reader. 0 if the slot
     // is free.
     std::atomic<std::uint64_t> address;
     std::uint64_t label, message_bytes;
     // A tiny message is stored here, in the same cache line as the address.
-    std::byte tiny[40];
-    alignas(128) std::byte piece[kPieceBytes];
+    std::byte tiny[platform::kSmallestCacheLine - 3 * sizeof(std::uint64_t)];
+    alignas(platform::kLargestCacheLine) std::byte piece[kPieceBytes];
 
     std::byte* payload() { return message_bytes <= sizeof tiny ? tiny : piece; }
   };
 
  public:
-  static constexpr std::size_t kBytesPerRank = round_up(kSlots * sizeof(Slot), 4096);
+  static constexpr std::size_t kBytesPerRank = kSlots * sizeof(Slot);
 
   // `memory` must be zeroed and have kBytesPerRank bytes for each of the `size` ranks. The caller
   // keeps the memory mapped.

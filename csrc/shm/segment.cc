@@ -11,6 +11,7 @@
 
 #include "base/settings.h"
 #include "mpi/api.h"
+#include "platform/system.h"
 
 namespace mpijax::shm {
 namespace {
@@ -25,15 +26,14 @@ struct FileInfo {
 
 // Creates the file, and returns its descriptor or -1. `info.inode` stays 0 if any step fails.
 int create(FileInfo& info, std::size_t bytes, Segment::Source source) {
-  int file;
+  int file = -1;
   if (source == Segment::kNamedFile) {
     std::snprintf(info.path, sizeof info.path, "%s/mpijax-XXXXXX", settings.shm_dir.c_str());
     file = mkostemp(info.path, O_CLOEXEC);
-  } else {
-    file = source == Segment::kAnonymous
-               ? memfd_create("mpijax", MFD_CLOEXEC)
-               : open(settings.shm_dir.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    std::snprintf(info.path, sizeof info.path, "/proc/%d/fd/%d", getpid(), file);
+  } else if (const auto unnamed = platform::create_unnamed_file(
+                 source == Segment::kAnonymous ? nullptr : settings.shm_dir.c_str())) {
+    file = unnamed->descriptor;
+    std::snprintf(info.path, sizeof info.path, "%s", unnamed->path.c_str());
   }
   struct stat status;
   if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0 && fstat(file, &status) == 0) {
@@ -70,8 +70,8 @@ std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes, Sou
 
   // Each rank reserves its own part now. A full file system then makes the caller fall back,
   // instead of raising SIGBUS later, and each part is allocated on its own rank's NUMA node.
-  const auto part = static_cast<off_t>(part_bytes);
-  if (file >= 0 && info.inode != 0 && posix_fallocate(file, group.rank * part, part) == 0) {
+  if (file >= 0 && info.inode != 0 &&
+      platform::reserve(file, group.rank * part_bytes, part_bytes)) {
     void* const data = mmap(nullptr, segment->bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (data != MAP_FAILED) segment->data_ = static_cast<std::byte*>(data);
   }

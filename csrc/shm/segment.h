@@ -15,12 +15,13 @@ class Segment {
  public:
   // The kind of file that backs the memory.
   enum Source {
-    // A file without a name in settings.shm_dir, which the other ranks open through /proc.
+    // A file without a name in settings.shm_dir. Only Linux has such files, and there the other
+    // ranks open the file through /proc.
     kTmpFile,
     // A file in settings.shm_dir that is unlinked as soon as all ranks have opened it. This works
-    // for ranks in containers that cannot see each other in /proc.
+    // on every system, and for ranks in containers that cannot see each other in /proc.
     kNamedFile,
-    // A memfd, which needs no directory. The other ranks open it through /proc.
+    // Like kTmpFile, but in memory, so that the file needs no directory.
     kAnonymous,
   };
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/call.h"
+#include "platform/processor.h"
 
 namespace mpijax::shm {
 
@@ -32,6 +33,7 @@ class Steps {
   // The largest payload of one step.
   static constexpr std::size_t kCapacity = 128 << 10;
   static constexpr std::size_t kSlotBytes = kCapacity + 2048;
+  static_assert(kSlotBytes % platform::kLargestCacheLine == 0);
   static constexpr std::size_t kBytesPerRank = 2 * kSlotBytes;
 
   // `reported_ranks` has one entry for each rank of the group: the rank number to show in error
@@ -47,8 +49,8 @@ class Steps {
     ++step_;
     // A tiny payload shares the flag's cache line, and so arrives with the flag. A larger payload
     // starts further on, so that writing it does not disturb the cache line that other ranks poll.
-    const bool is_tiny = bytes <= 64 - sizeof(Header);
-    payload_offset_ = is_tiny ? sizeof(Header) : 128;
+    const bool is_tiny = bytes <= platform::kSmallestCacheLine - sizeof(Header);
+    payload_offset_ = is_tiny ? sizeof(Header) : platform::kLargestCacheLine;
     payload_step_ = is_tiny || size() != 2 ? step_ : ++swaps_;
     return from(rank_);
   }

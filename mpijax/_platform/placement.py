@@ -1,13 +1,12 @@
 """The collective part of start-up: finds out where each rank runs, and agrees on the settings."""
 
-import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import _native
-from . import blas, cuda, mpi, settings
-from .cpu_quota import Quota, quotas
+from . import blas, cuda, mpi, settings, system
+from .cpu_quota import Quota
 from .mpi import MPI
 from .settings import config
 
@@ -43,11 +42,12 @@ def _join_node(world: "MPI.Intracomm") -> tuple[Placement, bool]:
     local_ranks = node.allgather(world.rank)
     sees_local_ranks = _native.open_status_table(mpi.handle(node), node.rank, local_ranks)
     node.Free()
-    cores = sum(1 << core for core in os.sched_getaffinity(0))
+    cores = sum(1 << core for core in system.allowed_cores())
+    quotas = system.cpu_quotas()
     gpus = cuda.visible_gpus() if cuda.is_expected() else ""
     _native.settings().nccl_library = cuda.packaged_nccl()
     has_nccl = bool(gpus) and _native.nccl_is_installed()
-    own = Placement(local_ranks[0], socket.gethostname(), cores, tuple(quotas()), gpus, has_nccl)
+    own = Placement(local_ranks[0], socket.gethostname(), cores, quotas, gpus, has_nccl)
     return own, sees_local_ranks and len(local_ranks) == world.size
 
 

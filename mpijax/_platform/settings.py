@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .. import _native
+from . import system
 
 _SWITCHES = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
@@ -21,7 +22,7 @@ _SWITCHES = {
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION = "a number of seconds, or a time such as 90s, 5m or 2h"
 # The build reads these variables, so they do not cause a warning about unknown settings.
-_BUILD_VARIABLES = {"MPIJAX_WERROR", "MPIJAX_SANITIZE"}
+_BUILD_VARIABLES = {"MPIJAX_WERROR", "MPIJAX_SANITIZE", "MPIJAX_POSIX"}
 
 
 def _switch(value: Any) -> bool:
@@ -94,7 +95,7 @@ SETTINGS = {
     "check_launcher": Setting(True),
     "sharding": Setting(False, agree=_all_or_none),
     "shm": Setting(True, agree=all),
-    "shm_dir": Setting("/dev/shm", os.fspath, "a directory"),
+    "shm_dir": Setting(system.shared_memory_folder(), os.fspath, "a directory"),
     "two_level": Setting(True, agree=all),
     "check": Setting(False, agree=any),
     "strict": Setting(False, agree=any),
@@ -169,7 +170,8 @@ class Config:
             differ.
         shm: Whether the ranks of a node communicate through shared memory. The default is True.
             Collective; False if any rank sets False.
-        shm_dir: The directory in which shared memory is created. The default is "/dev/shm".
+        shm_dir: The directory in which shared memory is created. The default is "/dev/shm" on
+            Linux, and the directory for temporary files on macOS.
         two_level: Whether a collective across nodes first combines the data within each node. The
             default is True. Collective; False if any rank sets False.
         check: Whether calls that go through MPI are also compared between the ranks, which costs

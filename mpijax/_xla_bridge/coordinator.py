@@ -1,15 +1,10 @@
 """Chooses the address at which rank 0 runs the coordinator service of ``jax.distributed``."""
 
-import contextlib
-import fcntl
 import ipaddress
 import os
 import socket
-import struct
 
 from .._runtime.communicator import Comm, placements
-
-_GET_INTERFACE_ADDRESS = 0x8915  # This is Linux's ioctl request SIOCGIFADDR.
 
 
 def _resolves_to_network_address(host: str) -> bool:
@@ -22,13 +17,12 @@ def _resolves_to_network_address(host: str) -> bool:
 
 def _interface_address() -> str | None:
     """Returns the IPv4 address of the first network interface that is not loopback, or None."""
-    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                request = struct.pack("40s", name.encode())
-                answer = fcntl.ioctl(any_socket, _GET_INTERFACE_ADDRESS, request)
-                if not (address := ipaddress.ip_address(answer[20:24])).is_loopback:
-                    return str(address)
+    import psutil  # type: ignore[import-untyped]  # Few jobs need it, so the import waits.
+
+    for addresses in psutil.net_if_addrs().values():
+        for each in addresses:
+            if each.family == socket.AF_INET and not ipaddress.ip_address(each.address).is_loopback:
+                return each.address
     return None
 
 

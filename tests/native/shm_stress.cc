@@ -25,6 +25,11 @@ namespace {
 
 using Value = std::uint32_t;
 
+// The unit in which the tests allocate the shared memory, so that the memory is aligned.
+struct alignas(platform::kLargestCacheLine) Line {
+  std::byte bytes[platform::kLargestCacheLine];
+};
+
 void expect(bool condition, const char* what) {
   if (condition) return;
   std::fprintf(stderr, "wrong result: %s\n", what);
@@ -40,9 +45,8 @@ Leaf leaf_of(std::vector<Value>& in, std::vector<Value>& out, std::size_t length
 // Starts one thread for each rank, and calls work(memory, collectives, rank) on each thread.
 template <class Work>
 void on_ranks(int size, Work work) {
-  std::vector<std::uint64_t> words(size * shm::Steps::kBytesPerRank / sizeof(std::uint64_t) + 8);
-  auto* const memory =
-      reinterpret_cast<std::byte*>(round_up(reinterpret_cast<std::uintptr_t>(words.data()), 64));
+  std::vector<Line> lines(size * shm::Steps::kBytesPerRank / sizeof(Line));
+  std::byte* const memory = lines.front().bytes;
   std::vector<int> labels(size);
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<std::jthread> ranks;
@@ -149,6 +153,9 @@ void check_mismatches_throw(shm::Collectives& collectives, int rank, int size) {
   }
 }
 
+// The reads are counted through the hooks of the sanitizer, which the build for Arm does not have.
+#ifdef __SANITIZE_THREAD__
+
 // Returns the largest number of cache lines that any rank reads in one step of a collective.
 std::size_t most_lines(int size, Kind kind, std::size_t bytes) {
   std::mutex mutex;
@@ -193,6 +200,8 @@ void check_reads_per_step() {
   }
 }
 
+#endif
+
 // Sends messages along random ring shifts and checks them. A rank waits only for its peers, so it
 // may run several rounds ahead of the other ranks.
 void check_mailboxes(std::byte* memory, int rank, int size) {
@@ -233,13 +242,14 @@ int main() {
       check_mismatches_throw(collectives, rank, size);
     });
   }
+#ifdef __SANITIZE_THREAD__
   check_reads_per_step();
+#endif
   for (const int size : {2, 5}) {
-    void* const memory = std::aligned_alloc(4096, size * shm::Mailboxes::kBytesPerRank);
-    std::memset(memory, 0, size * shm::Mailboxes::kBytesPerRank);
+    std::vector<Line> lines(size * shm::Mailboxes::kBytesPerRank / sizeof(Line));
     std::vector<std::jthread> ranks;
     for (int rank = 0; rank < size; ++rank)
-      ranks.emplace_back(check_mailboxes, static_cast<std::byte*>(memory), rank, size);
+      ranks.emplace_back(check_mailboxes, lines.front().bytes, rank, size);
   }
   std::puts("the shared-memory protocol passed");
 }
