@@ -251,7 +251,9 @@ class Spread(Summary):
         if self.outer:  # Each variable contributes a factor, so that `tangent` can scale columns.
             halves = jnp.diagonal(exponent) >> 1
             exponent = halves[:, None] + halves[None]
-        deviation = scaled(variance, whole - exponent)
+        # A standard deviation above the dtype's largest power of two overflows here. `scaled` would
+        # cap the factor instead, and give a finite result that is too small.
+        deviation = scaled_far(variance, whole - exponent)
         # Clip the weight's exponent to the dtype's range, and move the excess into the weight.
         unit = unit.astype(jnp.int32)
         clipped = jnp.clip(unit, -limit, limit)

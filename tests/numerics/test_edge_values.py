@@ -173,3 +173,10 @@ def test_large_arrays_take_shortcuts_only_where_those_are_accurate():
             exact = x.astype("float64")
             expected = scipy.special.logsumexp(exact), (exact - exact[0]).std(), x.max(), x.argmin()
         np.testing.assert_allclose(reductions(uneven(x)), expected, rtol=2e-5)
+
+
+@on_ranks(shm(2))
+@pytest.mark.parametrize("size", [1.6e38, 2e38, 3e38])
+def test_a_huge_std_is_right_or_overflows_as_in_numpy(size):
+    expected = np.float32(size if size < 2.0**127 else np.inf)
+    assert mpijax.std(np.float32([size, -size])) == expected
