@@ -19,6 +19,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
 .PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
+.PHONY: test-core test-posix test-arm test-arm-python check-macos
 .PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
@@ -30,6 +31,27 @@ test: $(VENV)/with-test
 
 test-all: $(VENV)/with-test
 	$(BIN)/pytest -q $(ARGS)
+
+# The tests to run first on a new platform. They do not read Linux's /proc.
+test-core: $(VENV)/with-test
+	$(BIN)/pytest -q -k 'not (gpu or hosts or memory)' $(CORE_TESTS) tests/platforms/test_system.py $(ARGS)
+
+# The platform layer of macOS, on Linux. The default is the tests that depend most on that layer.
+POSIX_TESTS := tests/platforms/test_system.py tests/ops/test_communicators.py tests/ops/test_overlap.py \
+  $(addprefix tests/failures/test_,faults.py shutdown.py startup.py)
+test-posix:
+	MPIJAX_POSIX=ON $(MAKE) VENV=$(VENV)-posix test-all ARGS="$(or $(ARGS),$(POSIX_TESTS))"
+
+check-macos: $(VENV)/built
+	$(INSTALL) nanobind ziglang
+	.ci/check-macos
+
+test-arm: $(VENV)/built
+	$(INSTALL) cmake
+	.ci/check-arm $(ARGS)
+
+test-arm-python:
+	$(MAKE) test-arm ARGS="-k '2-shm and not memory' $(CORE_TESTS) tests/platforms/test_system.py"
 
 test-netket: $(VENV)/with-test $(VENV)/with-netket
 	$(BIN)/pytest -q -m netket tests/integration/test_netket.py

@@ -33,9 +33,12 @@ bool reserve(int file, std::size_t offset, std::size_t bytes) {
 
 void prefer_huge_pages(std::byte*, std::size_t) {}
 
-void name_this_thread([[maybe_unused]] const char* name) {
+// POSIX has no names for threads. Systems agree on this function, but not on its parameters.
+void name_this_thread(const char* name) {
 #ifdef __APPLE__
   pthread_setname_np(name);
+#else
+  pthread_setname_np(pthread_self(), name);
 #endif
 }
 

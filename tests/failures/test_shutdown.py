@@ -8,6 +8,7 @@ import time
 import pytest
 from harness.faults import WARM, fails, seconds_until_ended, started
 from harness.launch import PRELUDE, TESTS, finish, run, write_script
+from harness.system import IS_POSIX
 
 pytestmark = pytest.mark.extended
 
@@ -20,7 +21,10 @@ MPI4PY_FIRST = "from mpi4py import MPI\n"  # which then finalizes MPI itself
         ("", "1 / 0", "ZeroDivisionError: division by zero", 1),
         ("", "sys.exit(3)", "rank 1 exited with status 3", 3),
         (MPI4PY_FIRST, "sys.exit(3)", "rank 1 exited with status 3", 3),
-        ("", "raise SystemExit('no input')", "no input", 1),
+        pytest.param(
+            *("", "raise SystemExit('no input')", "no input", 1),
+            marks=pytest.mark.skipif(IS_POSIX, reason="POSIX hides the status; see the test below"),
+        ),
     ],
 )
 def test_one_rank_fails_and_the_job_ends(tmp_path, before, fault, message, status):
@@ -101,13 +105,14 @@ def test_a_shutdown_that_never_ends_is_cut_off(tmp_path, fault):
     assert "MPIJAX_EXIT_GRACE" in fails(tmp_path, source, within=7, exit_grace=1).stderr
 
 
-def test_an_exit_that_mpi4py_hides_is_noticed_by_those_who_wait(tmp_path):
+@pytest.mark.parametrize("before", [MPI4PY_FIRST, ""] if IS_POSIX else [MPI4PY_FIRST])
+def test_a_hidden_exit_status_is_noticed_by_those_who_wait(tmp_path, before):
     source = """
         if rank == 1:
             raise SystemExit(3)
         mpijax.barrier()
     """
-    assert "but rank 1 exited" in fails(tmp_path, source, within=6, before=MPI4PY_FIRST).stderr
+    assert "but rank 1 exited" in fails(tmp_path, source, within=6, before=before).stderr
 
 
 def test_an_exit_handler_from_before_the_import_may_communicate(tmp_path):
@@ -179,7 +184,7 @@ def test_a_rank_that_is_done_lets_another_finish_its_checkpoint(tmp_path, number
 
 @pytest.mark.parametrize("before", ["", MPI4PY_FIRST])
 def test_a_forked_child_leaves_the_job_alone(tmp_path, before):
-    source = """
+    source = f"""
         def child(ending):
             if (pid := os.fork()) == 0:
                 assert (mpijax.rank(), mpijax.is_initialized()) == (rank, False)
@@ -189,6 +194,7 @@ def test_a_forked_child_leaves_the_job_alone(tmp_path, before):
         if rank == 1:
             assert [child(f) for f in (sys.exit, lambda: sys.exit(3), mpijax.barrier)] == [0, 3, 1]
             assert child(lambda: sys.exit(MPI.Finalize())) == 0
+            assert {bool(before)} or child(lambda: exit(4)) == 4
             time.sleep(0.5)
         assert mpijax.allreduce(1) == 2
     """

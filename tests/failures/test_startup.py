@@ -135,7 +135,8 @@ def test_the_import_may_touch_nothing_and_init_follow(tmp_path, before, settings
                 call()
         mpijax.init(), mpijax.init()
         assert (mpijax.is_initialized(), total(1.0), mpijax.config.timeout) == (True, 2, 60)
-        assert hooks()[:3] == before[0][:3] and type(vars(SystemExit)["code"]) is not property
+        assert hooks()[1:3] == before[0][1:3] and type(vars(SystemExit)["code"]) is not property
+        assert (sys.exit is before[0][0]) == mpijax._platform.system.IS_LINUX
     """
     run(2, [write_script(tmp_path, source, "")], **settings).succeeded()
 

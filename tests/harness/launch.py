@@ -41,6 +41,9 @@ CACHE = {
 # Set by `make test-gpu`: the ranks of the pools then run on real GPUs, by this route.
 ON_GPU = os.environ.get("TEST_GPU_TRANSPORT")
 
+# Set by `make test-arm`: every time limit is this many times longer, to allow for emulation.
+SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", 1))
+
 # Set by `make test`: the run then fails unless it has called every public function.
 CHECKS_REACH = bool(os.environ.get("TEST_REACH")) and sys.version_info >= (3, 12)
 
@@ -77,6 +80,7 @@ def start(ranks, arguments, *, limit, cwd=TESTS, hosts=None, **settings):
     options = ["--oversubscribe", "--bind-to", "none"] if IS_OPEN_MPI else []
     launcher = [] if ranks is None else [MPIEXEC, *options, "-n", str(ranks)]
     launcher = hosts.launcher(MPIEXEC, ranks) if hosts else launcher
+    limit *= SLOWDOWN
     return subprocess.Popen(
         ["timeout", "-k", "5", str(limit), *launcher, sys.executable, *map(str, arguments)],
         env=environment(**settings),

@@ -53,7 +53,7 @@ class Pool:
                 threading.Thread(target=self._output.extend, args=[stream], daemon=True).start()
             accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)
             accepting.start()
-            deadline = time.monotonic() + 120
+            deadline = time.monotonic() + 120 * launch.SLOWDOWN
             while accepting.is_alive():
                 accepting.join(0.1)
                 if self._process.poll() is not None or time.monotonic() > deadline:
@@ -74,7 +74,7 @@ class Pool:
         for connection in self._connections:
             connection.send((module, name, arguments, x64))
         running, errors, results = list(self._connections), [], []
-        deadline = time.monotonic() + limit
+        deadline = time.monotonic() + limit * launch.SLOWDOWN
         while running and (ready := wait(running, deadline - time.monotonic())):
             for connection in ready:
                 running.remove(connection)
@@ -94,7 +94,7 @@ class Pool:
         for connection in self._connections:
             connection.close()
         try:
-            status = self._process.wait(60)
+            status = self._process.wait(60 * launch.SLOWDOWN)
         except subprocess.TimeoutExpired:
             status = "a hang"
         if status != 0:

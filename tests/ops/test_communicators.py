@@ -98,7 +98,7 @@ def test_making_and_freeing_communicators_leaks_nothing():
 
     def held():
         with open("/proc/self/maps") as maps:
-            return maps.read().count("/dev/shm/"), len(os.listdir("/proc/self/fd"))
+            return maps.read().count(f"{mpijax.config.shm_dir}/"), len(os.listdir("/proc/self/fd"))
 
     cycle(200)
     before = held()
