@@ -186,7 +186,7 @@ def test_known_peers_are_not_read_from_the_device():
 def test_a_vmc_step_never_waits_for_the_stream():
     vmc = runpy.run_path(str(ROOT / "examples/vmc_ising.py"))
     state = 0.02 * random((110,), "complex128"), np.ones((vmc["CHAINS"], 10)), jax.random.key(0)
-    with on_the_stream(checked_bytes=32):  # the count of the samples, and the damping
+    with on_the_stream(checked_bytes=48):  # the counts in chain_stats and in sr, and the damping
         params, _, energy = vmc["step"](*state, "sr", 4)
     assert_same_on_all_ranks((params, energy))
     assert_close(params, natively(lambda: vmc["step"](*state, "sr", 4)[0]), 1e-10)
