@@ -114,14 +114,27 @@ def check_environment(check_launcher: bool) -> None:
             "mpijax calls MPI from XLA's threads, but MPI's thread level is too low. Leave "
             "mpi4py.rc.thread_level (MPI4PY_RC_THREAD_LEVEL) at 'multiple', or use 'serialized'."
         )
+    if check_launcher and MPI.COMM_WORLD.size == 1:
+        _check_launcher()
+
+
+def _check_launcher() -> None:
+    """Raises ImportError if a launcher has started several processes, although MPI sees one."""
     variable = next((name for name in _LAUNCHERS if name in os.environ), None)
-    if check_launcher and variable and MPI.COMM_WORLD.size == 1 and os.environ[variable] != "1":
-        raise ImportError(
-            f"mpijax: {_LAUNCHERS[variable]} started {os.environ[variable]} processes, but "
-            f"{library()} sees each one alone: the launcher belongs to another MPI. Use that "
-            "library's own mpiexec, or with Slurm a matching `srun --mpi=...`. If the "
-            "processes are meant to run independently, set MPIJAX_CHECK_LAUNCHER=0."
-        )
+    if variable is None or (count := os.environ[variable]) == "1":
+        return
+    launcher, remedy = _LAUNCHERS[variable], "Use that library's own mpiexec."
+    # `srun --mpi=pmi2` sets PMI_SIZE too. An mpiexec inside a Slurm job also starts a job step, but
+    # that step has one task for each node.
+    if variable != "OMPI_COMM_WORLD_SIZE" and os.environ.get("SLURM_STEP_NUM_TASKS") == count:
+        plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
+        launcher = "srun"
+        remedy = f"Try `srun --mpi={plugin}`, or that library's own mpiexec."
+    raise ImportError(
+        f"mpijax: {launcher} started {count} processes, but {library()} sees each one alone: the "
+        f"launcher belongs to another MPI. {remedy} If the processes are meant to run "
+        "independently, set MPIJAX_CHECK_LAUNCHER=0."
+    )
 
 
 def handle(value: Any) -> int:
