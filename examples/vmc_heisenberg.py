@@ -4,6 +4,8 @@ The run takes the same steps on any number of ranks. It can be stopped, and then
 checkpoint on a different number of ranks:
 
     mpiexec -n 2 python examples/vmc_heisenberg.py --checkpoints run --plot energy.png
+
+vmc_heisenberg.sbatch runs it as a chain of Slurm jobs.
 """
 
 import argparse

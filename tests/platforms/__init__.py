@@ -1,0 +1,1 @@
+"""mpijax with the launchers, MPI libraries and machines that its users have."""
