@@ -72,16 +72,15 @@ def test_chain_stats_are_arvizs_in_one_collective(draws):
     ]
 
 
-@pytest.mark.extended
 @on_ranks(shm(3), x64=True)
 @pytest.mark.parametrize(
     "name, method",
     [
-        ("rhat", "rank"),
-        ("rhat", "split"),
-        ("ess", "bulk"),
-        ("ess", "tail"),
-        ("ess", "mean"),
+        pytest.param("rhat", "rank", marks=pytest.mark.extended),
+        pytest.param("rhat", "split", marks=pytest.mark.extended),
+        pytest.param("ess", "bulk", marks=pytest.mark.extended),
+        pytest.param("ess", "tail", marks=pytest.mark.extended),
+        pytest.param("ess", "mean", marks=pytest.mark.extended),
         ("mcse", None),
     ],
 )
