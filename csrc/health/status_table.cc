@@ -141,7 +141,10 @@ bool is_alive(int local_rank) {
 bool open(Group node, std::vector<int> world_ranks) {
   if (node.size == 1) return true;
   auto segment = shm::Segment::share(node, sizeof(RankEntry));
-  if (!segment) segment = shm::Segment::share(node, sizeof(RankEntry), shm::Segment::kAnonymous);
+  // The table is small and failures depend on it, so look further if settings.shm_dir is unusable.
+  for (const auto source : {shm::Segment::kAnonymous, shm::Segment::kNamedInSystemFolder}) {
+    if (!segment) segment = shm::Segment::share(node, sizeof(RankEntry), source);
+  }
   if (!segment) return false;
   struct flock lock = liveness_lock(node.rank);
   const std::size_t bytes = kMaxBytesPerRank * node.size;

@@ -24,11 +24,16 @@ struct FileInfo {
   ino_t inode = 0;
 };
 
+bool has_name(Segment::Source source) {
+  return source == Segment::kNamedFile || source == Segment::kNamedInSystemFolder;
+}
+
 // Creates the file, and returns its descriptor or -1. `info.inode` stays 0 if any step fails.
 int create(FileInfo& info, std::size_t bytes, Segment::Source source) {
   int file = -1;
-  if (source == Segment::kNamedFile) {
-    std::snprintf(info.path, sizeof info.path, "%s/mpijax-XXXXXX", settings.shm_dir.c_str());
+  if (has_name(source)) {
+    const char* const folder = source == Segment::kNamedFile ? settings.shm_dir.c_str() : P_tmpdir;
+    std::snprintf(info.path, sizeof info.path, "%s/mpijax-XXXXXX", folder);
     file = mkostemp(info.path, O_CLOEXEC);
   } else if (const auto unnamed = platform::create_unnamed_file(
                  source == Segment::kAnonymous ? nullptr : settings.shm_dir.c_str())) {
@@ -76,7 +81,7 @@ std::unique_ptr<Segment> Segment::share(Group group, std::size_t part_bytes, Sou
     if (data != MAP_FAILED) segment->data_ = static_cast<std::byte*>(data);
   }
   const bool mapped = mpi::all_agree(group.comm, segment->data_ != nullptr);
-  if (source == kNamedFile && group.rank == 0 && file >= 0) unlink(info.path);
+  if (has_name(source) && group.rank == 0 && file >= 0) unlink(info.path);
   return mapped ? std::move(segment) : nullptr;
 }
 

@@ -23,6 +23,8 @@ class Segment {
     kNamedFile,
     // Like kTmpFile, but in memory, so that the file needs no directory.
     kAnonymous,
+    // Like kNamedFile, but in the system's own directory for temporary files.
+    kNamedInSystemFolder,
   };
 
   // Creates a segment and maps it on all ranks. Collective. Returns null on all ranks if any rank
