@@ -19,7 +19,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
 .PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
-.PHONY: test-core test-posix test-arm test-arm-python check-macos
+.PHONY: test-slurm test-core test-posix test-arm test-arm-python check-macos
 .PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
@@ -27,7 +27,7 @@ demo: $(VENV)/built
 
 # The quick tier. On Python 3.12 and later, the run fails unless it calls every public function.
 test: $(VENV)/with-test
-	TEST_REACH=$(if $(ARGS),,1) $(BIN)/pytest -q -m 'not (extended or netket or slow)' $(ARGS)
+	TEST_REACH=$(if $(ARGS),,1) $(BIN)/pytest -q -m 'not (extended or netket or slow or slurm)' $(ARGS)
 
 test-all: $(VENV)/with-test
 	$(BIN)/pytest -q $(ARGS)
@@ -41,6 +41,9 @@ POSIX_TESTS := tests/platforms/test_system.py tests/ops/test_communicators.py te
   $(addprefix tests/failures/test_,faults.py shutdown.py startup.py)
 test-posix:
 	MPIJAX_POSIX=ON $(MAKE) VENV=$(VENV)-posix test-all ARGS="$(or $(ARGS),$(POSIX_TESTS))"
+
+test-slurm: $(VENV)/with-test
+	$(BIN)/pytest -q -m slurm tests/platforms/test_slurm.py $(ARGS)
 
 check-macos: $(VENV)/built
 	$(INSTALL) nanobind ziglang

@@ -20,6 +20,8 @@ nav:
       - integrations.md
   - Running jobs:
       - running.md
+      - slurm.md
+      - platforms.md
       - gpu.md
       - failures.md
       - settings.md
