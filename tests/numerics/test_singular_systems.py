@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from harness.jobs import on_ranks, shm
+from harness.pool import Job
 from harness.ranks import (
     MPI,
     assert_close,
@@ -226,8 +227,9 @@ def test_a_bad_null_space_is_named():
 
 
 @pytest.mark.extended
-@on_ranks(shm(2))
+@on_ranks([Job("optimised", 1, (("XLA_FLAGS", ""),))])
 def test_cg_keeps_an_accurate_solution_whose_residual_is_rounding_noise():
+    """It takes over 100,000 iterations, which need optimised code and no waits for other ranks."""
     n = 12_000
     b = (np.sin(np.linspace(0, 3, n)) + 0.3).astype("float32")
     exact = scipy.linalg.solveh_banded(np.array([[-1.0], [2.0]]).repeat(n, 1), b.astype("float64"))
