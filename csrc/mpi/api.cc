@@ -4,6 +4,8 @@
 
 #include <dlfcn.h>
 
+#include <utility>
+
 #include "base/error.h"
 #include "journal/wait.h"
 
@@ -72,6 +74,12 @@ void bind(const std::string& library, const std::map<std::string, std::int64_t>&
   constants.wide_handles = values.at("handle_bytes") == 8;
   constants.thread_multiple = values.at("thread_multiple");
   constants.overruns_buffers = values.at("is_open_mpi");
+  // MPICH 4.0 crashes in an in-place MPI_Reduce of more than 2 KiB to a root other than rank 0.
+  // Vendors' libraries derive from MPICH, so distrust its whole family unless it has MPI 4.1.
+  int version = 0, subversion = 0;
+  Get_version(&version, &subversion);
+  constants.reduces_in_place =
+      constants.wide_handles || std::pair(version, subversion) >= std::pair(4, 1);
   constants.in_place = reinterpret_cast<void*>(values.at("IN_PLACE"));
   constants.any_source = integer("ANY_SOURCE");
   constants.any_tag = integer("ANY_TAG");

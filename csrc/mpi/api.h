@@ -26,6 +26,7 @@ struct Constants {
   bool wide_handles;      // Handles are pointers rather than ints.
   bool thread_multiple;   // MPI provides MPI_THREAD_MULTIPLE.
   bool overruns_buffers;  // MPI may write past a receive buffer; see Transfer::post_receive.
+  bool reduces_in_place;  // MPI_Reduce accepts MPI_IN_PLACE at every root, not only at rank 0.
   void* in_place;
   int any_source, any_tag, proc_null, undefined, tag_ub, err_truncate;
   int status_source, status_tag;  // The indices of MPI_SOURCE and MPI_TAG in Status::words.
@@ -106,6 +107,7 @@ using UserFunction = void (*)(void* in, void* inout, int* count, void* datatype)
   F(Gather, In, int, Handle, Out, int, Handle, int, Handle)                    \
   F(Gatherv, In, int, Handle, Out, Ints, Ints, Handle, int, Handle)            \
   F(Get_elements_x, const Status*, Handle, std::int64_t*)                      \
+  F(Get_version, int*, int*)                                                   \
   F(Group_free, Handle*)                                                       \
   F(Group_incl, Handle, int, Ints, Handle*)                                    \
   F(Iallreduce, In, Out, int, Handle, Handle, Handle, Handle*)                 \

@@ -163,6 +163,9 @@ class MpiTransport : public Transport {
       } else if (c.kind == Kind::kScan) {
         (c.exclusive ? mpi::Exscan : mpi::Scan)(constants.in_place, data, count, r.type, r.op,
                                                 c.reverse ? reversed().comm : comm_);
+      } else if (c.root != 0 && !constants.reduces_in_place) {
+        // An allreduce gives the root the same result, and needs no second buffer.
+        mpi::Allreduce(constants.in_place, data, count, r.type, r.op, comm_);
       } else if (rank_ == c.root) {
         mpi::Reduce(constants.in_place, data, count, r.type, r.op, c.root, comm_);
       } else {
