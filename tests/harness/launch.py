@@ -19,9 +19,10 @@ from .hosts import Unavailable, two_hosts
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-IS_OPEN_MPI = "Open MPI" in subprocess.getoutput(f"timeout 20 {MPIEXEC} --version").replace(
-    "OpenRTE", "Open MPI"
-)
+_LAUNCHER = subprocess.getoutput(f"timeout 20 {MPIEXEC} --version").replace("OpenRTE", "Open MPI")
+IS_OPEN_MPI = "Open MPI" in _LAUNCHER
+# Open MPI's shared-memory component was called vader until version 5.
+_OPEN_MPI_SHM = "vader" if "(Open MPI) 4." in _LAUNCHER else "sm"
 
 
 # Compiling takes most of the suite's time. This spares LLVM's work and leaves XLA's own passes on.
@@ -67,7 +68,7 @@ def environment(**settings):
         **inherited,
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_btl": "self,sm",  # looking for networks takes Open MPI a second
+        "OMPI_MCA_btl": f"self,{_OPEN_MPI_SHM}",  # looking for networks takes Open MPI a second
         "JAX_PLATFORMS": "cpu",
         **CACHE,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),

@@ -59,10 +59,20 @@ def test_every_operation_through_mpi():
     check_every_operation(1)
 
 
-@on_ranks(shm(2, 3) + mpi(2) + chunked(3) + ALL_GPU_ROUTES, x64=True)
+@on_ranks(shm(2, 3) + mpi(2) + ALL_GPU_ROUTES, x64=True)
 def test_every_operation_at_length():
-    """Past a slot of shared memory, the lowered limit on MPI's counts, and the staging buffers."""
+    """Past a slot of shared memory, MPI's short messages, and the staging buffers."""
     check_every_operation(40_001)
+
+
+@pytest.mark.extended
+@on_ranks(chunked(3), x64=True)
+def test_every_operation_past_the_limit_on_counts():
+    # Each row is three chunks and a remainder. With thousands of chunks, the test would take
+    # minutes on a library that never yields a shared core.
+    before, mpijax.config.count_limit = mpijax.config.count_limit, 200_001
+    check_every_operation(40_001)
+    mpijax.config.count_limit = before
 
 
 def check_every_operation(width):
