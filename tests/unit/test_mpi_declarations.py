@@ -7,10 +7,11 @@ import pytest
 from harness.launch import MPIEXEC, ROOT, TESTS
 
 
-def test_declarations_match_the_header():
-    compiler = Path(MPIEXEC).with_name("mpicxx")
+@pytest.mark.parametrize("wrapper", ["mpicxx", "mpicxx_abi"])  # the second has MPI 5's standard ABI
+def test_declarations_match_the_header(wrapper):
+    compiler = Path(MPIEXEC).with_name(wrapper)
     if not compiler.exists():
-        pytest.skip("this MPI was installed without its compiler wrapper and headers")
+        pytest.skip(f"this MPI was installed without {wrapper} and its headers")
     source = TESTS / "native" / "mpi_declarations.cc"
     command = [compiler, "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'csrc'}", source]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
