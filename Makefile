@@ -19,7 +19,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
 .PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
-.PHONY: test-slurm test-core test-posix test-arm test-arm-python check-macos
+.PHONY: wheel conda test-mpis test-slurm test-core test-posix test-arm test-arm-python check-macos
 .PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
 demo: $(VENV)/built
@@ -62,8 +62,23 @@ test-netket: $(VENV)/with-test $(VENV)/with-netket
 test-compat: $(VENV)/with-test $(VENV)/mpi4jax
 	$(BIN)/pytest -q tests/integration/test_compat.py
 
-test-install:
+# The wheel is built again only when a file that goes into it has changed.
+WHEEL := wheelhouse/.built-with-$(notdir $(PYTHON))
+wheel: $(WHEEL)
+
+$(WHEEL): .ci/build-wheel pyproject.toml CMakeLists.txt README.md \
+  $(shell find csrc mpijax mpijax_run -type f -not -name '*.pyc' -not -name '*.so')
+	PYTHON=$(PYTHON) .ci/build-wheel
+	touch $@
+
+conda:
+	.ci/build-conda
+
+test-install: wheel
 	PYTHON=$(PYTHON) .ci/check-install all
+
+test-mpis: wheel
+	PYTHON=$(PYTHON) .ci/check-mpis $(ARGS)
 
 docs: $(VENV)/with-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --site-dir build/site

@@ -16,6 +16,7 @@ jobs:
           python-version: |
             3.11
             3.13
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   arm:
@@ -43,16 +44,3 @@ jobs:
       # The Makefile needs GNU make 4 and coreutils' `timeout`.
       - run: brew install make coreutils
       - run: gmake demo test-core
-
-  wheels:
-    strategy:
-      matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.os }}
-    steps:
-      - uses: actions/checkout@v4
-      - run: pipx run cibuildwheel
-      - uses: actions/upload-artifact@v4
-        with:
-          name: wheels-${{ matrix.os }}
-          path: wheelhouse/*.whl
