@@ -148,7 +148,7 @@ on-gpu: $(VENV)/with-test $(VENV)/with-$(CUDA)
 rehearse-gpu: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)-node
 	$(BIN)/uv pip install --quiet --python $(VENV)-node \
-	  "$(JAX)" $(MPI) mpi4py nanobind cmake pytest
+	  --requirements pyproject.toml "$(JAX)" $(MPI) nanobind cmake pytest
 	PATH=$(abspath $(VENV)-node/bin):$$PATH PIP_NO_INDEX=1 UV_OFFLINE=1 REHEARSE=1 .ci/check-gpu
 
 OPERATIONS ?= 1000000

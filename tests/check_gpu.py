@@ -36,7 +36,7 @@ class Step:
     variables: dict = field(default_factory=dict)
     needs: tuple = ()  # packages
     skipped: str = ""  # why
-    shown: str = "^$^"  # the lines of its output that belong in the report
+    shown: str = "(?!)"  # the lines of its output that belong in the report; by default none
     seconds: float = 90
 
 
@@ -81,7 +81,8 @@ def steps(routes):
     # This step takes all GPUs in one process, so it must not choose a GPU for its rank.
     devices = {"JAX_NUM_CPU_DEVICES": "2"} if REHEARSES else {"JAX_PLATFORMS": "cuda,cpu"}
     sharded, variables = on_ranks(1, "tests/sharded_on_gpu.py"), {"FEATURES": "no gpu", **devices}
-    yield Step("global arrays and shard_map", sharded, variables, ("pytest",), shown="^devices")
+    needs = ("pytest", "threadpoolctl")
+    yield Step("global arrays and shard_map", sharded, variables, needs, shown="^devices")
     yield operations("one rank, nccl", 1, "nccl", skipped=lacking("nccl"))
     yield operations("two GPUs, nccl", 2, "nccl", skipped=lacking("nccl") or few)
     yield Step(
@@ -99,7 +100,7 @@ def steps(routes):
     yield operations("one rank, mpi", 1, "mpi", "aware", lacking("mpi"))
     yield operations("unified memory", 2, "auto", "nccl unified", **UNIFIED)
     vmc = on_ranks(2, "examples/vmc_ising.py", "--steps", "2" if REHEARSES else "100")
-    yield Step("the VMC example", vmc, {"FEATURES": "nccl"}, shown="^energy")
+    yield Step("the VMC example", vmc, {"FEATURES": "nccl"}, ("threadpoolctl",), shown="^energy")
     beside = on_ranks(2, *benchmark("--only", "host"))
     yield Step("beside a copy through the host", beside, {"FEATURES": "nccl"}, shown=r"^\|")
     for ranks in (2,) if REHEARSES else (4, 8, 16):
