@@ -16,13 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._arrays.compensated import add_compensated, two_sum
 from .._arrays.leaves import PyTree
 from .._ops.reduce import CountErrors
 from .._spmd.axes import AnyComm, sum_before
 from .._summaries.merging import merge
 from ..collectives import allgather
 from ._layout import per_row
-from ._particle_weights import NO_PARTICLES, WeightTotals, batched_with, count_if
+from ._particle_weights import NO_PARTICLES, WeightTotals, batched_with, count_if, without_offset
 from .resampling import draw_offspring, send_offspring
 
 _ERRORS = CountErrors(
@@ -82,17 +83,22 @@ class History(NamedTuple):
     gains: Array
     squares: Array
 
-    def extended(self, log_mean: Array, gains: Array, is_first: Array) -> "History":
-        """Adds the present weights, given their log mean and the ``family_sums`` of their gains."""
+    def extended(self, gains: Array, is_first: Array) -> "History":
+        """Adds the gains of the present weights, given their ``family_sums``."""
         growth = jnp.where(is_first, gains * (2 * self.gains + gains), 0)
-        return History(self.log_z + log_mean, self.gains + gains, self.squares + growth)
+        return History(self.log_z, self.gains + gains, self.squares + growth)
 
 
 class Generation(NamedTuple):
-    """The arrays of a ``Population``. Each has a row for each of this rank's particles."""
+    """The arrays of a ``Population``. Each has a row for each of this rank's particles.
+
+    The log weights are ``log_w + lost``, where ``lost`` is the rounding error of ``log_w``. Without
+    that error, a constant in the log likelihood would pile up and round away later increments.
+    """
 
     particles: PyTree
     log_w: Array
+    lost: Array
     ancestors: Array
     history: History
 
@@ -101,20 +107,22 @@ def next_generation(
     key: Array, old: Generation, threshold: Array, is_valid: Any, method: str, comm: AnyComm
 ) -> Generation:
     """Implements ``Population.resample``. ``is_valid`` says whether ``threshold`` is in range."""
-    sources, rows = (key, old, threshold), len(old.log_w)
-    log_w = lax.stop_gradient(old.log_w)
+    name, sources, rows = "Population.resample", (key, old, threshold), len(old.log_w)
+    log_w = batched_with(old, lax.stop_gradient(old.log_w))
+    offset, log_w = without_offset(name, log_w, old.lost, comm)
     local = batched_with(old, WeightTotals.summary(log_w)), count_if(is_valid, rows)
-    merged, count = merge(
-        "Population.resample", comm, local, f"method={method}", _ERRORS, ("threshold", threshold)
-    )
+    merged, count = merge(name, comm, local, f"method={method}", _ERRORS, ("threshold", threshold))
     weights, total_rows = WeightTotals.unpack(merged), count.astype(log_w.dtype)
     # Invalid weights are not resampled, so that `stats` can report them.
     is_due = (weights.total > 0) & (weights.ess < threshold * total_rows)
     w = batched_with(sources, jnp.where(is_due, weights.relative(log_w, total_rows), 1))
 
     # Without resampling, all of `w` is 1, so that no family gains and the history stays as it is.
-    log_mean = jnp.where(is_due, weights.log_mean(total_rows), 0)
-    history = old.history.extended(log_mean, *family_sums(old.ancestors, w - 1, comm))
+    history = old.history.extended(*family_sums(old.ancestors, w - 1, comm))
+    # The rounding error of log Z stays in the new weights, which pass it on to the next sum.
+    log_z, error = two_sum(history.log_z, jnp.where(is_due, offset, 0))
+    log_z, error = add_compensated(log_z, error, jnp.where(is_due, weights.log_mean(total_rows), 0))
+    lost = jnp.where(is_due, error, old.lost)
 
     keys, totals, sizes = allgather((key, w.sum(), rows), comm=comm)
     start, ends = draw_offspring(keys[0], w, totals, count.as_integer(), method, comm)
@@ -133,5 +141,5 @@ def next_generation(
     log_w -= jnp.where(is_due, lax.stop_gradient(log_w), 0)
     # Among the shards of a shard_map, nothing can raise for a traced threshold.
     log_w += jnp.where(is_valid, 0, jnp.nan)
-    records = log_w, ancestors, history._replace(gains=gains)
+    records = log_w, lost, ancestors, history._replace(log_z=log_z, gains=gains)
     return Generation(particles, *batched_with(sources, records))

@@ -12,7 +12,7 @@ from .._primitive.anchors import anchor_of, tie
 from .._spmd import loops
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
-from .._summaries.records import BoundedCount, LogSum, LogSumResult
+from .._summaries.records import BoundedCount, LogSum, LogSumResult, Summary
 from ._weights import scaled_weights
 
 NO_PARTICLES = "the population has no particles on any rank"
@@ -38,6 +38,27 @@ def count_if(is_valid: Any, rows: int) -> BoundedCount:
     if isinstance(is_valid, bool):
         return BoundedCount.of(rows, jnp.inf if is_valid else 0)
     return BoundedCount.of(rows, jnp.where(is_valid, jnp.inf, 0))
+
+
+class Largest(Summary):
+    """The maximum of ``x`` over the ranks, without a derivative."""
+
+    x: Array
+    op = "max"
+
+    def record(self) -> Array:
+        return self.x
+
+
+def without_offset(name: str, log_w: Array, lost: Array, comm: AnyComm) -> tuple[Array, Array]:
+    """Splits the log weights ``log_w + lost`` into an offset for all ranks and the remainders.
+
+    The offset is the largest log weight, so that one float can hold each remainder that matters.
+    """
+    largest = jnp.max(lax.stop_gradient(log_w), initial=-jnp.inf)
+    offset = merge(name, comm, batched_with(log_w, Largest(largest)))
+    offset = jnp.where(jnp.isfinite(offset), offset, 0)
+    return offset, (log_w - offset) + lost
 
 
 class WeightTotals(NamedTuple):

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._arrays.compensated import two_sum
 from .._arrays.scaling import (
     exponent_of,
     lowest_exponent,
@@ -43,11 +44,7 @@ class _Compensated(NamedTuple):
     lost: Array
 
     def plus(self, term: Array) -> "_Compensated":
-        term = term + self.lost
-        value = self.value + term
-        absorbed = value - self.value
-        lost = (self.value - (value - absorbed)) + (term - absorbed)
-        return _Compensated(value, jnp.where(jnp.isfinite(lost), lost, 0))
+        return _Compensated(*two_sum(self.value, term + self.lost))
 
     def minus(self, other: "_Compensated") -> Array:
         return (self.value - other.value) + (self.lost - other.lost)

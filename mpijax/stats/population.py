@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from .._arrays.compensated import add_compensated
 from .._arrays.leaves import PyTree, as_arrays, is_key, widened
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
@@ -20,7 +21,7 @@ from ..collectives import allgather
 from ..comm import CommLike
 from ._genealogy import Generation, History, next_generation
 from ._layout import as_rows, check_method
-from ._particle_weights import batched_with, find_step
+from ._particle_weights import batched_with, find_step, without_offset
 from .population_stats import PopulationStats, population_stats
 from .resampling import METHODS, check_key
 
@@ -29,7 +30,7 @@ def _row_specs(specs: Arguments) -> "Population":
     """Returns the specs of a new population, whose arrays are split like the particles' rows."""
     first = jax.tree.leaves(specs["particles"])[:1]
     rows: Any = PartitionSpec(*(entry for spec in first for entry in tuple(spec)[:1]))
-    return Population(specs["particles"], *[rows] * 5)
+    return Population(specs["particles"], *[rows] * 6)
 
 
 def _as_option(value: Any, argument: str) -> Any:
@@ -71,6 +72,8 @@ class Population:
     particles: PyTree
     log_weights: Array
     ancestors: Array
+    # This is the rounding error of `log_weights`; see `Generation`.
+    _lost: Array
     # These are the fields of a `History`.
     _log_z: Array
     _gains: Array
@@ -107,7 +110,7 @@ class Population:
         ancestors = sum_before(allgather(rows, comm=comm), comm) + jnp.arange(rows)
         # Hide the constants from XLA, which would take many seconds to fold their cumulative sums.
         zeros, ancestors = lax.optimization_barrier((jnp.zeros(rows), ancestors))
-        population = Population(particles, zeros, ancestors, zeros, zeros, zeros)
+        population = Population(particles, zeros, ancestors, *[zeros] * 4)
         if not isinstance(comm, AxisComm):
             return population
         # Give all leaves the type that they have after resampling, as the carry of a loop needs.
@@ -133,8 +136,9 @@ class Population:
         Communication:
             None.
         """
-        log_weights = self.log_weights + self._for_each_particle(log_increment, "log_increment")
-        return dataclasses.replace(self, log_weights=log_weights)
+        log_increment = self._for_each_particle(log_increment, "log_increment")
+        log_weights, lost = add_compensated(self.log_weights, self._lost, log_increment)
+        return dataclasses.replace(self, log_weights=log_weights, _lost=lost)
 
     @local_unless_global
     @strict_modes_off()
@@ -185,7 +189,7 @@ class Population:
             jax.errors.JaxRuntimeError: On all ranks, if ``threshold`` is out of range.
 
         Communication:
-            Collective: an allreduce (two for ``"multinomial"``) and two allgathers of a few
+            Collective: two allreduces (three for ``"multinomial"``) and two allgathers of a few
             numbers, and an alltoallv. Only particles with offspring on another rank travel.
         """
         check_method(method, METHODS)
@@ -193,7 +197,7 @@ class Population:
         share = _as_option(threshold, "threshold")
         is_valid, share = (share >= 0) & (share <= 1), jnp.asarray(share, self.log_weights.dtype)
         new = next_generation(key, self._generation, share, is_valid, method, choose(comm))
-        return Population(new.particles, new.log_w, new.ancestors, *new.history)
+        return Population(new.particles, new.log_w, new.ancestors, new.lost, *new.history)
 
     @public(sharding=Rows(("self", "log_likelihood"), constants=("ess_fraction", "most")))
     def next_step(
@@ -228,15 +232,17 @@ class Population:
                 range.
 
         Communication:
-            Collective: 32 allreduces of a few numbers, or 64 with ``jax_enable_x64``.
+            Collective: 33 allreduces of a few numbers, or 65 with ``jax_enable_x64``.
         """
-        arrays = self.log_weights, self._for_each_particle(log_likelihood, "log_likelihood")
-        log_w, slopes = batched_with((self, arrays), lax.stop_gradient(arrays))
+        slopes, comm = self._for_each_particle(log_likelihood, "log_likelihood"), choose(comm)
+        arrays = self.log_weights, self._lost, slopes
+        log_w, lost, slopes = batched_with((self, arrays), lax.stop_gradient(arrays))
         share, limit = _as_option(ess_fraction, "ess_fraction"), _as_option(most, "most")
         # A NaN in `most` is no error, because it comes from an earlier step that reported NaN.
         is_valid = (share > 0) & (share < 1) & ((limit >= 0) | (limit != limit))
         share, limit = jnp.asarray(share, log_w.dtype), jnp.asarray(limit, log_w.dtype)
-        return find_step(log_w, slopes, share, limit, is_valid, choose(comm))
+        _, log_w = without_offset("Population.next_step", log_w, lost, comm)
+        return find_step(log_w, slopes, share, limit, is_valid, comm)
 
     @public(sharding=Rows(("self", "values")))
     def stats(self, values: PyTree = None, *, comm: CommLike = None) -> PopulationStats:
@@ -260,7 +266,7 @@ class Population:
             ValueError: If ``values`` lacks a row for each particle.
 
         Communication:
-            Collective: two allreduces and an allgather, of a few numbers for each observable.
+            Collective: three allreduces and an allgather, of a few numbers for each observable.
         """
         values = as_rows(values, self._rows, "values")
         if any(map(is_key, jax.tree.leaves(values))):
@@ -279,7 +285,7 @@ class Population:
     @property
     def _generation(self) -> Generation:
         history = History(self._log_z, self._gains, self._squares)
-        arrays = Generation(self.particles, self.log_weights, self.ancestors, history)
+        arrays = Generation(self.particles, self.log_weights, self._lost, self.ancestors, history)
         return as_rows(arrays, self._rows, "particles")
 
     def _for_each_particle(self, value: Any, argument: str) -> Array:

@@ -11,12 +11,12 @@ from .._arrays.scaling import scaled, times
 from .._ops.reduce import CountErrors
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
-from .._summaries.records import BoundedCount, Summary, Total
+from .._summaries.records import BoundedCount, Total
 from .._summaries.spread import SpreadResult
 from . import _printing
 from ._genealogy import Generation, family_sums
 from ._layout import per_row
-from ._particle_weights import NO_PARTICLES, WeightTotals, batched_with
+from ._particle_weights import NO_PARTICLES, Largest, WeightTotals, batched_with, without_offset
 from ._weights import Weights, without_weightless
 
 
@@ -64,16 +64,6 @@ class PopulationStats(NamedTuple):
         return text + _printing.unless_reliable(jax.device_get(self.reliable))
 
 
-class _Largest(Summary):
-    """The maximum of ``x`` over the ranks, without a derivative."""
-
-    x: Array
-    op = "max"
-
-    def record(self) -> Array:
-        return self.x
-
-
 def _sums_over_families(weights: Array, is_first: Array) -> Array:
     """Returns this rank's sums of √w, w log w, w² and w⁴, where w is the weight of a family."""
     w = jnp.where(is_first, weights, 0)
@@ -104,10 +94,11 @@ def _effective_ancestors(sums: Array, count: Array) -> tuple[Array, Array]:
 def population_stats(generation: Generation, values: PyTree, comm: AnyComm) -> PopulationStats:
     """Implements ``Population.stats``, for floating-point ``values``."""
     name, (leaves, structure) = "Population.stats", jax.tree.flatten(values)
-    _, log_w, ancestors, history = generation
+    _, log_w, lost, ancestors, history = generation
+    offset, log_w = without_offset(name, batched_with(generation, log_w), lost, comm)
     leaves, sources = without_weightless(leaves, log_w), (generation, values)
     # All rows hold the same earlier log Z, so the maximum finds it even if some ranks have no rows.
-    earlier = _Largest(jnp.max(history.log_z, initial=-jnp.inf))
+    earlier = Largest(jnp.max(history.log_z, initial=-jnp.inf))
     local = WeightTotals.summary(log_w), list(map(Weights.of(log_w).summary_of, leaves)), earlier
     summaries = batched_with(sources, local), BoundedCount.of(len(log_w))
     (merged, spreads, earlier_log_z), count = merge(
@@ -128,7 +119,7 @@ def population_stats(generation: Generation, values: PyTree, comm: AnyComm) -> P
         return jnp.where(per_row(is_first, sums), (sums * sums.conj()).real, 0).sum(0)
 
     parts = (
-        history.extended(jnp.zeros_like(count), gains, is_first).squares.sum(),
+        history.extended(gains, is_first).squares.sum(),
         is_first.sum(),
         _sums_over_families(family_weights, is_first),
         list(map(sum_of_squares, family_deviations)),
@@ -150,7 +141,7 @@ def population_stats(generation: Generation, values: PyTree, comm: AnyComm) -> P
     errors = [e.astype(jnp.finfo(dtype).dtype) for e, dtype in zip(errors, dtypes, strict=True)]
     are_finite = jnp.stack([jnp.isfinite(each).all() for each in (log_z_error, *errors)])
     return PopulationStats(
-        log_z=earlier_log_z + weights.log_mean(count),
+        log_z=(earlier_log_z + offset) + weights.log_mean(count),
         log_z_error=log_z_error,
         ess=weights.ess,
         mean=jax.tree.unflatten(structure, means),

@@ -221,6 +221,34 @@ def test_extreme_and_invalid_weights_and_values():
 
 
 @extended
+@on_ranks(shm(2))
+def test_a_constant_in_the_increments_does_not_round_later_increments_away():
+    x, key = random((300,)), jax.random.key(0)
+    start = mpijax.stats.Population.of(uneven(x))
+
+    @jax.jit
+    def run(increments, threshold):
+        def stage(population, increment):
+            return population.reweight(increment).resample(key, threshold=threshold), None
+
+        last = jax.lax.scan(stage, start, increments.T)[0]
+        return last.stats(last.particles), last.next_step(uneven(-9 * x**2), most=100.0)
+
+    steady = np.tile(np.float32(-1000 + 0.002 * x)[:, None], 500)
+    sudden = np.tile(np.float32(0.002 * x)[:, None], 500)
+    sudden[:, [7, 300]] = -1e7
+    for increments in steady, sudden:
+        (stats, step), log_w = run(uneven(increments), 0.0), increments.astype(float).sum(1)
+        assert_close(tuple(stats[:-1]), one_process([], np.arange(300), log_w, x), 2e-3)
+        share = 150 if ess_of(log_w) > 150 else ess_of(log_w) / 2
+        assert ess_of(log_w - 9 * float(step) * x**2) == pytest.approx(share, 2e-3)
+
+    # Each resampling adds about -1000 to log Z, whose last bit is worth 1/32 in the end.
+    log_z = 500 * (logsumexp(steady[:, 0].astype(float)) - np.log(300))
+    assert abs(float(run(uneven(steady), 1.0)[0].log_z) - log_z) < 1 / 32
+
+
+@extended
 @on_ranks(shm(2), x64=True)
 def test_float32_values_beside_large_float64_weights():
     x, log_w = random((300,)), 1e9 + random((300,), "float64", 1)
@@ -258,11 +286,11 @@ def test_wrong_arguments_are_named_and_the_collectives_are_few():
     population = of({"x": x, "key": jax.random.split(key, 4)})
     assert collectives_in(of, x) == ["allgather"]
     assert collectives_in(lambda p: p.reweight(x).replace(x), population) == []
-    assert collectives_in(lambda p: p.next_step(x), population) == ["allreduce"] * 2
+    assert collectives_in(lambda p: p.next_step(x), population) == ["allreduce"] * 3
     found = collectives_in(lambda p: p.resample(key), population)
-    assert found == ["allreduce", "allgather", "allgather", "alltoallv"]
+    assert found == ["allreduce", "allreduce", "allgather", "allgather", "alltoallv"]
     found = collectives_in(lambda p: p.stats([x, x]), population)
-    assert found == ["allreduce", "allgather", "allreduce"]
+    assert found == ["allreduce", "allreduce", "allgather", "allreduce"]
 
 
 @pytest.mark.slow
