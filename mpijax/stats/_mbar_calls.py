@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from .._arrays.leaves import PyTree, as_arrays, float_dtype, widened
+from .._arrays.leaves import PyTree, as_arrays, float_dtype, is_key, widened
 from .._platform import checks
 from .._primitive.eager import public
 from .._spmd.splits import Rows
@@ -83,6 +83,8 @@ def _as_values(values: PyTree, samples: Samples) -> PyTree:
     if not jax.tree.leaves(values):
         raise ValueError("mpijax: values has no arrays; pass an array with a value for each sample")
     for leaf in jax.tree.leaves(values):
+        if is_key(leaf):
+            raise TypeError("mpijax: values holds random keys, which have no mean; leave them out")
         if leaf.shape[: len(layout)] != layout:
             raise ValueError(
                 f"mpijax: values has shape {leaf.shape}, but must begin with {layout}, like u. "

@@ -184,6 +184,7 @@ def fit(
         (series, means), visits = errors.centred(*in_time), in_time[2]
         series /= totals
     covariance, independent, noise = _covariance(gram, counts, series, visits)
+    is_empty &= found.is_valid
     covariance = jnp.where(jnp.diag(is_empty | is_empty[0]), jnp.inf, covariance)
     ess = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, gram.diagonal()))
     suffices = errors.discounted(ess, independent, covariance.diagonal()) >= errors.MIN_WEIGHT_ESS

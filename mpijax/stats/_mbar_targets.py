@@ -29,14 +29,18 @@ def _normalised(samples: Samples, energies: Array, comm: CommLike) -> tuple[Arra
     """Returns the normalised log weights in each target, and the logs of the weights' sums.
 
     ``energies`` has a last axis of targets. The logs of the sums come in two parts, of which the
-    first may be large.
+    first may be large. For a target without any weight, the first part and all log weights are
+    ``-inf``.
     """
     own, log_density = (lax.expand_dims(x, [-1]) for x in (samples.own, samples.log_density))
     log_w = (own - without_infinite_tangents(energies)) - log_density
     log_w = jnp.where(log_w < jnp.inf, log_w, jnp.nan)
     total = merge("mbar", comm, LogSum(log_w, None, tuple(range(samples.own.ndim))))
-    log_sum = jnp.log(total.top + total.rest)
-    return (log_w - total.shift) - log_sum, total.shift, log_sum
+    # Keep NaN out of a target without weight, because under vmap the NaN would reach the gradients
+    # of the other targets.
+    is_empty = total.shift == -jnp.inf
+    log_sum = jnp.log(jnp.where(is_empty, 1, total.top + total.rest))
+    return (log_w - jnp.where(is_empty, 0, total.shift)) - log_sum, total.shift, log_sum
 
 
 def log_weights(samples: Samples, u_target: Array, comm: CommLike) -> Array:
@@ -97,10 +101,12 @@ def free_energy(
     log_w, shift, log_sum = _normalised(samples, lax.concatenate(pair, u.ndim - 1), comm)
     mean = (shift[0] - shift[1]) + (log_sum[0] - log_sum[1])
     in_first, in_target = lax.split(jnp.exp(lax.collapse(log_w, 0, u.ndim - 1)), [1, 1], 1)
-    ess = 1 / sum_over_ranks((in_target**2).sum(), comm)
+    squares, is_empty = sum_over_ranks((in_target**2).sum(), comm), shift[1] == -jnp.inf
+    ess = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, squares))
     found = _variances(solution, u, samples.state, in_target - in_first, comm)
     reliable = solution.is_sound & _is_reliable(jnp.minimum(ess, solution.ess[0]), *found)
-    return mean, errors.root(found[0][0]), ess, reliable
+    error = jnp.where(jnp.isinf(mean), jnp.inf, errors.root(found[0][0]))
+    return mean, error, ess, reliable
 
 
 def expectation(

@@ -253,6 +253,8 @@ def mbar(
     """
     with strict_modes_off():
         u = as_energies(u)
+    if isinstance(tol, float | int) and not tol >= 0:
+        raise ValueError(f"mpijax: tol={tol} must not be negative or NaN; leave it at None")
     solution, samples = _mbar(u, state, initial, tol, maxiter, comm=comm)
     is_as_given = comm is None or isinstance(comm, MESHES)
     return MBAR(solution, u, samples, comm if is_as_given else choose(comm))

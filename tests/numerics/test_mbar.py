@@ -158,6 +158,7 @@ def test_bad_input_on_one_rank_gives_nan_and_a_flag_on_all():
 
     energies = [(np.nan, 0), (np.nan, 1), (-np.inf, 2), (np.inf, STATE[-1])]
     fits = [fit_of(with_last(U, *each)) for each in energies]
+    assert np.isnan(fit_of(U[:0], STATE[:0]).covariance).all()
     for fit in fits + [fit_of(U, with_last(STATE, index)) for index in (-1, 5)]:
         assert not fit.converged and not fit.reliable
         mean = fit.expectation(uneven(X), uneven(TARGET))
@@ -184,9 +185,11 @@ def test_wrong_arguments_are_named():
         "u must be real": lambda: mbar(1j * U, STATE),
         r"initial has shape \(4,\)": lambda: mbar(U, STATE, initial=X[:4]),
         "maxiter=0": lambda: mbar(U, STATE, maxiter=0),
+        "tol=-1 must not be negative": lambda: mbar(U, STATE, tol=-1),
         "tol must be one real number": lambda: mbar(U, STATE, tol=X),
         "u_target has shape .* use jax.vmap": lambda: fit.log_weights(uneven(U)),
         r"values has shape \(3,\)": lambda: fit.expectation(X[:3], x),
+        "values holds random keys": lambda: fit.expectation(jax.random.key(0), x),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
@@ -237,6 +240,31 @@ def test_gradients_are_those_of_one_process():
     scales, mix = np.ones(5), random((7,), float)
     found = jax.jit(mpijax.value_and_grad(lambda s: ours(s) @ mix, replicated=True))(scales)
     assert_close(found, jax.jit(jax.value_and_grad(lambda s: theirs(s) @ mix))(scales), 1e-9)
+
+
+@slow
+@on_three
+def test_an_empty_bin_does_not_reach_the_gradients_of_the_other_bins():
+    def bin_of(x, edge):
+        return wells.target(x) - jnp.log(x > edge)
+
+    def ours(scale):
+        x = uneven(X[::50])
+        fit = mpijax.stats.mbar(scale * wells.energies(x), uneven(STATE[::50]))
+
+        def estimates(edge):
+            return fit.free_energy(bin_of(x, edge)), fit.expectation(x, bin_of(x, edge))
+
+        free, mean = jax.vmap(estimates)(jnp.array([0.0, 1e3]))
+        return free.mean[0] + mean.mean[0], (free, mean)
+
+    def theirs(scale):
+        return one_process(scale * U[::50], STATE[::50], X[::50], bin_of(X[::50], 0))[-2:].sum()
+
+    slope, (free, mean) = jax.jit(mpijax.grad(ours, replicated=True, has_aux=True))(1.0)
+    assert_close(slope, jax.grad(theirs)(1.0), 1e-9)
+    assert [each[1] for each in free] == [np.inf, np.inf, 0, False]
+    assert np.isnan(mean.mean[1]) and not mean.reliable[1]
 
 
 @slow
