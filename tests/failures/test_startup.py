@@ -18,7 +18,7 @@ def test_without_mpi_the_error_says_what_to_install(tmp_path):
     outcome = run(None, ["-c", "import mpijax"], MPI4PY_LIBMPI=tmp_path / "missing.so")
     assert outcome.status == 1
     assert "ImportError: mpijax found no MPI library" in outcome.stderr
-    assert "pip install mpich" in outcome.stderr
+    assert "pip install mpich" in outcome.stderr and "check or set MPI4PY_LIBMPI" in outcome.stderr
 
 
 @pytest.mark.extended
