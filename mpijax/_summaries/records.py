@@ -108,6 +108,26 @@ class Total(Summary):
         return self.x if is_inexact(self.x) else None
 
 
+class Least(Summary):
+    """The minimum of ``x`` over the ranks. It has no derivative."""
+
+    x: Array
+    op = "min"
+
+    def record(self) -> Array:
+        return self.x
+
+
+class Largest(Summary):
+    """The maximum of ``x`` over the ranks. It has no derivative."""
+
+    x: Array
+    op = "max"
+
+    def record(self) -> Array:
+        return self.x
+
+
 class ScaledResult(NamedTuple):
     """The number ``value * 2**exponent``."""
 

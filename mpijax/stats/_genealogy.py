@@ -86,7 +86,7 @@ class History(NamedTuple):
     def extended(self, gains: Array, is_first: Array) -> "History":
         """Adds the gains of the present weights, given their ``family_sums``."""
         growth = jnp.where(is_first, gains * (2 * self.gains + gains), 0)
-        return History(self.log_z, self.gains + gains, self.squares + growth)
+        return self._replace(gains=self.gains + gains, squares=self.squares + growth)
 
 
 class Generation(NamedTuple):
@@ -108,8 +108,7 @@ def next_generation(
 ) -> Generation:
     """Implements ``Population.resample``. ``is_valid`` says whether ``threshold`` is in range."""
     name, sources, rows = "Population.resample", (key, old, threshold), len(old.log_w)
-    log_w = batched_with(old, lax.stop_gradient(old.log_w))
-    offset, log_w = without_offset(name, log_w, old.lost, comm)
+    offset, log_w = without_offset(name, old, lax.stop_gradient(old.log_w), old.lost, comm)
     local = batched_with(old, WeightTotals.summary(log_w)), count_if(is_valid, rows)
     merged, count = merge(name, comm, local, f"method={method}", _ERRORS, ("threshold", threshold))
     weights, total_rows = WeightTotals.unpack(merged), count.astype(log_w.dtype)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._arrays.leaves import PyTree, as_arrays, widened
+from .._arrays.leaves import PyTree, as_arrays, is_key, widened
 from .._spmd.splits import Rows
 from .._summaries.samples import as_array
 
@@ -102,3 +102,9 @@ def check_method(method: str, known: Collection[str]) -> None:
         raise ValueError(
             f"mpijax: method={method!r} is unknown; pass one of {', '.join(map(repr, known))}"
         )
+
+
+def check_no_keys(values: PyTree) -> None:
+    """Raises if the ``values`` that are to be averaged include random keys."""
+    if any(map(is_key, jax.tree.leaves(values))):
+        raise TypeError("mpijax: values holds random keys, which have no mean; leave them out")

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from .._arrays.leaves import PyTree, as_arrays, float_dtype, is_key, widened
+from .._arrays.leaves import PyTree, as_arrays, float_dtype, widened
 from .._platform import checks
 from .._primitive.eager import public
 from .._spmd.splits import Rows
 from .._summaries.samples import as_array, as_real
 from ..comm import CommLike
 from . import _mbar_targets as targets
+from ._layout import check_no_keys
 from ._mbar_fit import Samples, Solution, fit
 
 _DEFAULT_MAXITER = 500
@@ -82,9 +83,8 @@ def _as_values(values: PyTree, samples: Samples) -> PyTree:
     values, layout = as_arrays(values, "values"), samples.own.shape
     if not jax.tree.leaves(values):
         raise ValueError("mpijax: values has no arrays; pass an array with a value for each sample")
+    check_no_keys(values)
     for leaf in jax.tree.leaves(values):
-        if is_key(leaf):
-            raise TypeError("mpijax: values holds random keys, which have no mean; leave them out")
         if leaf.shape[: len(layout)] != layout:
             raise ValueError(
                 f"mpijax: values has shape {leaf.shape}, but must begin with {layout}, like u. "

@@ -8,11 +8,12 @@ from jax import Array, lax
 
 from .._ops.gram import local_gram
 from .._summaries.merging import merge
+from .._summaries.records import Least
 from ..comm import CommLike
 from . import _mbar_errors as errors
 from ._mbar_errors import Noise
 from ._mbar_solver import Mixture, matmul, solve, sum_over_ranks
-from ._mbar_start import Least, spanning_tree, start
+from ._mbar_start import spanning_tree, start
 from ._row_blocks import fold, map_blocks, sum_blocks
 
 # Two states overlap well enough if the difference of their free energies has at most this variance.

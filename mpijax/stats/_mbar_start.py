@@ -18,23 +18,13 @@ from jax import Array, lax
 from .._arrays.leaves import widened
 from .._spmd import loops
 from .._summaries.merging import merge
-from .._summaries.records import Summary, Total
+from .._summaries.records import Least, Total
 from ..comm import CommLike
 from ._row_blocks import fold
 
 # The solution may lie outside the interval of the least works by about the logarithm of the number
 # of samples. Bounds that are further apart than this say less than that interval does.
 _MARGIN = 20.0
-
-
-class Least(Summary):
-    """The minimum of ``x`` over the ranks. It has no derivative."""
-
-    x: Array
-    op = "min"
-
-    def record(self) -> Array:
-        return self.x
 
 
 class Start(NamedTuple):

@@ -12,7 +12,7 @@ from .._primitive.anchors import anchor_of, tie
 from .._spmd import loops
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
-from .._summaries.records import BoundedCount, LogSum, LogSumResult, Summary
+from .._summaries.records import BoundedCount, Largest, LogSum, LogSumResult
 from ._weights import scaled_weights
 
 NO_PARTICLES = "the population has no particles on any rank"
@@ -40,23 +40,16 @@ def count_if(is_valid: Any, rows: int) -> BoundedCount:
     return BoundedCount.of(rows, jnp.where(is_valid, jnp.inf, 0))
 
 
-class Largest(Summary):
-    """The maximum of ``x`` over the ranks, without a derivative."""
-
-    x: Array
-    op = "max"
-
-    def record(self) -> Array:
-        return self.x
-
-
-def without_offset(name: str, log_w: Array, lost: Array, comm: AnyComm) -> tuple[Array, Array]:
+def without_offset(
+    name: str, sources: PyTree, log_w: Array, lost: Array, comm: AnyComm
+) -> tuple[Array, Array]:
     """Splits the log weights ``log_w + lost`` into an offset for all ranks and the remainders.
 
     The offset is the largest log weight, so that one float can hold each remainder that matters.
+    ``sources`` is as for ``batched_with``.
     """
     largest = jnp.max(lax.stop_gradient(log_w), initial=-jnp.inf)
-    offset = merge(name, comm, batched_with(log_w, Largest(largest)))
+    offset = merge(name, comm, batched_with(sources, Largest(largest)))
     offset = jnp.where(jnp.isfinite(offset), offset, 0)
     return offset, (log_w - offset) + lost
 

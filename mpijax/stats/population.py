@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from .._arrays.compensated import add_compensated
-from .._arrays.leaves import PyTree, as_arrays, is_key, widened
+from .._arrays.leaves import PyTree, as_arrays, widened
 from .._primitive.eager import public
 from .._primitive.modes import strict_modes_off
 from .._spmd.axes import AxisComm, as_varying, choose, sum_before, varying_axes
@@ -20,7 +20,7 @@ from .._summaries.samples import as_array, as_real
 from ..collectives import allgather
 from ..comm import CommLike
 from ._genealogy import Generation, History, next_generation
-from ._layout import as_rows, check_method
+from ._layout import as_rows, check_method, check_no_keys
 from ._particle_weights import batched_with, find_step, without_offset
 from .population_stats import PopulationStats, population_stats
 from .resampling import METHODS, check_key
@@ -235,13 +235,13 @@ class Population:
             Collective: 33 allreduces of a few numbers, or 65 with ``jax_enable_x64``.
         """
         slopes, comm = self._for_each_particle(log_likelihood, "log_likelihood"), choose(comm)
-        arrays = self.log_weights, self._lost, slopes
-        log_w, lost, slopes = batched_with((self, arrays), lax.stop_gradient(arrays))
+        sources = self, slopes
+        log_w, slopes = batched_with(sources, lax.stop_gradient((self.log_weights, slopes)))
         share, limit = _as_option(ess_fraction, "ess_fraction"), _as_option(most, "most")
         # A NaN in `most` is no error, because it comes from an earlier step that reported NaN.
         is_valid = (share > 0) & (share < 1) & ((limit >= 0) | (limit != limit))
         share, limit = jnp.asarray(share, log_w.dtype), jnp.asarray(limit, log_w.dtype)
-        _, log_w = without_offset("Population.next_step", log_w, lost, comm)
+        _, log_w = without_offset("Population.next_step", sources, log_w, self._lost, comm)
         return find_step(log_w, slopes, share, limit, is_valid, comm)
 
     @public(sharding=Rows(("self", "values")))
@@ -269,8 +269,7 @@ class Population:
             Collective: three allreduces and an allgather, of a few numbers for each observable.
         """
         values = as_rows(values, self._rows, "values")
-        if any(map(is_key, jax.tree.leaves(values))):
-            raise TypeError("mpijax: values holds random keys, which have no mean; leave them out")
+        check_no_keys(values)
         return population_stats(self._generation, jax.tree.map(widened, values), choose(comm))
 
     @property

@@ -11,12 +11,12 @@ from .._arrays.scaling import scaled, times
 from .._ops.reduce import CountErrors
 from .._spmd.axes import AnyComm
 from .._summaries.merging import merge
-from .._summaries.records import BoundedCount, Total
+from .._summaries.records import BoundedCount, Largest, Total
 from .._summaries.spread import SpreadResult
 from . import _printing
 from ._genealogy import Generation, family_sums
 from ._layout import per_row
-from ._particle_weights import NO_PARTICLES, Largest, WeightTotals, batched_with, without_offset
+from ._particle_weights import NO_PARTICLES, WeightTotals, batched_with, without_offset
 from ._weights import Weights, without_weightless
 
 
@@ -95,7 +95,7 @@ def population_stats(generation: Generation, values: PyTree, comm: AnyComm) -> P
     """Implements ``Population.stats``, for floating-point ``values``."""
     name, (leaves, structure) = "Population.stats", jax.tree.flatten(values)
     _, log_w, lost, ancestors, history = generation
-    offset, log_w = without_offset(name, batched_with(generation, log_w), lost, comm)
+    offset, log_w = without_offset(name, generation, log_w, lost, comm)
     leaves, sources = without_weightless(leaves, log_w), (generation, values)
     # All rows hold the same earlier log Z, so the maximum finds it even if some ranks have no rows.
     earlier = Largest(jnp.max(history.log_z, initial=-jnp.inf))
