@@ -21,3 +21,19 @@ find_wheel() {
   compgen -G "$root/wheelhouse/mpijax-*-$abi-manylinux*.whl" ||
     { echo "wheelhouse/ has no $abi wheel; run 'make wheel' with this Python" >&2; return 1; }
 }
+
+system=/usr/lib/$(uname -m)-linux-gnu
+
+# use_launcher ENV LAUNCHER PACKAGE makes one of Debian's launchers the environment's mpiexec.
+use_launcher() {
+  [ -x "/usr/bin/$2" ] || { echo "/usr/bin/$2 is missing; install Debian's $3" >&2 && return 1; }
+  printf '#!/bin/sh\nexec /usr/bin/%s "$@"\n' "$2" >"$1/bin/mpiexec"
+  chmod +x "$1/bin/mpiexec"
+}
+
+# Selects the launcher and the library of Debian's Open MPI for an environment. Both are named in
+# full, because the system's mpiexec and libmpi.so can belong to different MPIs if MPICH is installed.
+use_debian_openmpi() {
+  use_launcher "$1" mpiexec.openmpi openmpi-bin
+  export MPI4PY_LIBMPI=$system/libmpi.so.40
+}
