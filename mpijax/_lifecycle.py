@@ -35,7 +35,7 @@ from ._jax import patches
 from ._platform import mpi, placement, settings, system
 from ._platform.mpi import MPI
 from ._platform.settings import Config, config
-from ._runtime import communicator, profiler, queue
+from ._runtime import communicator, profiler, queue, setting_changes
 from ._runtime.communicator import CommLike
 
 # A rank stores its process id in this environment variable, so that its children know they are
@@ -153,7 +153,7 @@ def _start(comm: CommLike, what: str) -> None:
         _native.set_joining(False)
     _extend_jax()
     communicator.open_world(*joined)
-    Config._change = communicator.change_setting
+    Config._change = setting_changes.change_setting
     if config.sharding:
         _sharding = sharding.Sharding()
     if config.profile:

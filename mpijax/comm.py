@@ -1,8 +1,9 @@
-"""The public import path of communicators, and the rank and size of either kind.
+"""The public import path of communicators, the rank and size of either kind, and ``synchronize``.
 
 ``_runtime/communicator.py`` implements MPI's communicators, and ``_spmd/axes.py`` the mesh axes.
 """
 
+from ._runtime import queue
 from ._runtime.communicator import (
     Comm,
     CommLike,
@@ -10,7 +11,6 @@ from ._runtime.communicator import (
     local_rank,
     ranks_on_host,
     resolve,
-    synchronize,
     world,
 )
 from ._spmd.axes import choose
@@ -71,3 +71,33 @@ def size(*, comm: CommLike = None) -> int:
         2
     """
     return (world() if comm is None else choose(comm)).size
+
+
+def synchronize() -> None:
+    """Waits until all mpijax calls that this process has dispatched have finished.
+
+    JAX runs programs asynchronously, so a call may still be running after Python has moved on. Call
+    this function before using mpi4py on a communicator that jitted code also uses, and before
+    another thread takes over the communication.
+
+    Raises:
+        jax.errors.JaxRuntimeError: If the last dispatched call failed, or if a call failed on a GPU
+            stream and the error has not been raised yet.
+
+    Communication:
+        None. This function is not a barrier.
+
+    Examples:
+        On two ranks, as rank 0 sees it:
+
+        >>> total = mpijax.allreduce(1)
+        >>> mpijax.synchronize()
+        >>> mpijax.world().mpi.allgather(int(total))
+        [2, 2]
+    """
+    world()
+    try:
+        queue.track_sharded_programs()
+        queue.wait_and_raise()
+    finally:
+        queue.release()

@@ -19,11 +19,10 @@ import jax
 
 from .. import _native
 from .._jax.private import is_eager
-from .._platform import call_sites, checks, cuda
+from .._platform import call_sites, checks
 from .._platform.hashing import stable_hash
 from .._platform.mpi import MPI, handle
 from .._platform.placement import Placement
-from .._platform.settings import SETTINGS, config
 from . import queue
 
 T = TypeVar("T")
@@ -489,55 +488,6 @@ def ranks_on_host() -> list[int]:
     """Returns the world ranks on this machine, ignoring the nodes that MPIJAX_NODES simulates."""
     host = placements[world().rank].host
     return [rank for rank, placement in enumerate(placements) if placement.host == host]
-
-
-def synchronize() -> None:
-    """Waits until all mpijax calls that this process has dispatched have finished.
-
-    JAX runs programs asynchronously, so a call may still be running after Python has moved on. Call
-    this function before using mpi4py on a communicator that jitted code also uses, and before
-    another thread takes over the communication.
-
-    Raises:
-        jax.errors.JaxRuntimeError: If the last dispatched call failed, or if a call failed on a GPU
-            stream and the error has not been raised yet.
-
-    Communication:
-        None. This function is not a barrier.
-
-    Examples:
-        On two ranks, as rank 0 sees it:
-
-        >>> total = mpijax.allreduce(1)
-        >>> mpijax.synchronize()
-        >>> mpijax.world().mpi.allgather(int(total))
-        [2, 2]
-    """
-    world()
-    try:
-        queue.track_sharded_programs()
-        queue.wait_and_raise()
-    finally:
-        queue.release()
-
-
-def change_setting(name: str, value: Any) -> None:
-    """Changes a setting after start-up. This is collective if the ranks must agree on the value."""
-    agree, what = SETTINGS[name].agree, f"config.{name} = ..."
-    if not agree:
-        queue.wait_for_all_programs()
-        config._store(name, value)
-        return
-    _world._checked_barrier(what)
-    own = (value, _native.routes_balance())
-    everyone = under_watchdog(what, lambda: _world._collectives.allgather(own))
-    values, balances = zip(*everyone, strict=True)
-    config._store(name, agree(list(values)))
-    _native.forget_routes(sum(balances) % 2**64)
-    if name == "strict" or (cuda.job.has_nccl and name in ("gpu_transport", "check")):
-        # These settings change how calls are lowered, so the compiled programs are out of date.
-        jax.clear_caches()
-    _world._checked_barrier(what)
 
 
 def open_world(mpi: MPI.Intracomm, side: MPI.Intracomm, everyone: list[Placement]) -> None:
