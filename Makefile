@@ -18,7 +18,7 @@ ON_TWO_RANKS := timeout 1800 mpiexec -n 2
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 CORE_TESTS := $(addprefix tests/ops/test_,operators.py calls.py collectives.py messages.py)
 
-.PHONY: demo docs stubs lint bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
+.PHONY: demo docs stubs lint sanitizer-builds bench bench-calls bench-sharded bench-sr bench-mbar bench-hosts soak on-gpu
 .PHONY: wheel conda test-mpis test-slurm test-core test-posix test-arm test-arm-python check-macos
 .PHONY: test test-all test-netket test-compat test-install test-large test-slow test-sanitizers test-threads test-headers test-gpu rehearse-gpu
 
@@ -96,9 +96,8 @@ test-slow: $(VENV)/with-test $(VENV)/with-veros $(VENV)/with-netket
 	$(BIN)/pytest -q -m slow
 
 # Python is not instrumented, so the sanitizer is preloaded, and cannot tell leaks from caches.
-test-sanitizers: build/shm_stress test-threads
+test-sanitizers: sanitizer-builds test-threads
 	setarch -R build/shm_stress
-	MPIJAX_SANITIZE=address,undefined $(MAKE) VENV=$(VENV)-asan $(VENV)-asan/with-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(VENV)-asan/bin/pytest -q \
 	  -k '(2-shm or 3-shm or chunked or checked or gpu-staged or 4-nodes-0) and not memory' \
@@ -121,6 +120,9 @@ test-threads: $(TSAN_CORE) $(VENV)/built
 	UCX_MEM_EVENTS=no UCX_TLS=self,posix \
 	  TSAN_OPTIONS="halt_on_error=1 suppressions=tests/native/threads.supp" \
 	  timeout 300 mpiexec -n 3 setarch -R build/tsan/threads
+
+sanitizer-builds: build/shm_stress $(TSAN_CORE)
+	MPIJAX_SANITIZE=address,undefined $(MAKE) VENV=$(VENV)-asan $(VENV)-asan/with-test
 
 # Each folder is compiled as one unit and without optimisation, which keeps the build short.
 build/tsan/%.o: $(filter csrc/%,$(NATIVE))
